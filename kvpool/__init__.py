@@ -1,0 +1,1 @@
+"""The shared KV-cache pool: metadata service, client, byte stores and engine adapters."""

@@ -1,0 +1,1 @@
+"""Simulated nodes, generated traffic and benchmarks."""

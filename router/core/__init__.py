@@ -1,0 +1,1 @@
+"""Decisions as plain objects: no I/O, and time is an argument."""
