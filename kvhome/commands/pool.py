@@ -1,0 +1,78 @@
+"""`kvhome pool`: the shared KV-cache pool."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def _size(ctx: click.Context, param: click.Parameter, text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if match:
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        size = float(match[1]) * (1024 if match[3] else 1000) ** power
+        if 1 <= size < 2**63:
+            return int(size)
+    raise click.BadParameter(f"{text!r} is not a size such as 500MB or 20GiB")
+
+
+@click.group(
+    invoke_without_command=True,
+    subcommand_metavar="",
+    context_settings={"show_default": True},
+    epilog="Example: kvhome pool --dir /var/lib/kvhome --budget 200GiB",
+)
+@click.option("--host", default="127.0.0.1", envvar="KVHOME_POOL_HOST", help="Address to bind.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8002,
+    envvar="KVHOME_POOL_PORT",
+    help="Port of the gRPC service.",
+)
+@click.option(
+    "--files-port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    envvar="KVHOME_POOL_FILES_PORT",
+    help="Port of the file route, which clients learn from the service. 0 takes a free one.",
+)
+@click.option(
+    "--dir",
+    "directory",
+    type=click.Path(path_type=Path),
+    default="kvhome-pool",
+    envvar="KVHOME_POOL_DIR",
+    help="Where the index and the bytes are kept.",
+)
+@click.option(
+    "--budget",
+    "budget_bytes",
+    metavar="SIZE",
+    default="10GiB",
+    callback=_size,
+    envvar="KVHOME_POOL_BUDGET",
+    help="Bytes of KV to keep.",
+)
+@click.option("--token", envvar="KVHOME_POOL_TOKEN", help="Secret that clients must present.")
+@click.option(
+    "--allow-unauthenticated",
+    is_flag=True,
+    envvar="KVHOME_ALLOW_UNAUTHENTICATED",
+    help="Listen beyond loopback without a token.",
+)
+@click.pass_context
+def pool(ctx: click.Context, /, **settings: Any) -> None:
+    """Run the pool, from which a moved session loads its KV cache."""
+    if ctx.invoked_subcommand is not None:
+        return
+    from kvhome.commands.daemon import run_until_signal
+    from kvpool.server import PoolServer
+
+    run_until_signal(
+        lambda: PoolServer(**settings),
+        lambda server: f"pool on {server.address}, files on {server.files_address}",
+    )

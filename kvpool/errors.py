@@ -1,0 +1,17 @@
+"""The pool's errors. Each message is one line that names the cause."""
+
+
+class PoolError(Exception):
+    """The pool, or a program beside it, cannot start as asked."""
+
+
+class InvalidRequest(PoolError):
+    """A call breaks the contract."""
+
+
+class GrantGone(PoolError):
+    """A lease or reservation has expired, or what it built on was removed."""
+
+
+class TooManyGrants(PoolError):
+    """The table of leases and reservations is full."""

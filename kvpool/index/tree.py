@@ -1,0 +1,239 @@
+"""Committed entries as a forest in SQLite. Rows only: the policy is in `embedded`."""
+
+import bisect
+import hashlib
+import json
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvpool.errors import PoolError
+from kvpool.v1 import pool_pb2 as pb
+
+FORMAT = 1
+MAX_TAGS = 1_000_000
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE entries (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, parent INTEGER, name TEXT NOT NULL UNIQUE,
+    size INTEGER NOT NULL, checksum BLOB NOT NULL, snapshot INTEGER NOT NULL,
+    -- Keys, tokens and bytes from the chain's start to this entry's end.
+    depth INTEGER NOT NULL, tokens INTEGER NOT NULL, chain_size INTEGER NOT NULL,
+    used INTEGER NOT NULL, children INTEGER NOT NULL DEFAULT 0, last_key BLOB NOT NULL,
+    space INTEGER NOT NULL REFERENCES spaces);
+CREATE INDEX leaves ON entries (used) WHERE children = 0;
+CREATE INDEX by_parent ON entries (parent);
+CREATE INDEX snapshots ON entries (space, last_key) WHERE snapshot;
+CREATE TABLE spaces (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE,
+    engine TEXT NOT NULL, tenant TEXT NOT NULL, adapter TEXT NOT NULL);
+CREATE INDEX by_space ON entries (space);
+CREATE TABLE keys (space INTEGER, key BLOB, size INTEGER, entry INTEGER,
+    PRIMARY KEY (space, key, size, entry)) WITHOUT ROWID;
+CREATE INDEX keys_by_entry ON keys (entry);
+CREATE TABLE tags (id INTEGER PRIMARY KEY AUTOINCREMENT, tag TEXT NOT NULL,
+    space INTEGER NOT NULL, entry INTEGER NOT NULL, UNIQUE (tag, space));
+CREATE INDEX tags_by_entry ON tags (entry);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Entry(NamedTuple):
+    id: int
+    parent: int | None
+    name: str
+    size: int
+    checksum: bytes
+    snapshot: bool
+    depth: int
+    tokens: int
+    chain_size: int
+    used: int
+    children: int
+    last_key: bytes
+    space: int
+
+
+class Totals(NamedTuple):
+    entries: int
+    size: int
+    keys: int
+
+
+def _digest(namespace: pb.Namespace) -> bytes:
+    fields = [namespace.engine, namespace.tenant, namespace.adapter]
+    return hashlib.sha256(json.dumps(fields).encode()).digest()
+
+
+class Tree:
+    def __init__(self, path: Path | str) -> None:
+        self.db = sqlite3.connect(path, check_same_thread=False)
+        try:
+            self._open(path)
+        except BaseException:
+            self.db.close()
+            raise
+
+    def _open(self, path: Path | str) -> None:
+        version = self._value("PRAGMA user_version")
+        if version > FORMAT:
+            raise PoolError(f"{path} has format {version}; this kvhome reads up to {FORMAT}")
+        # A power cut may lose the last commits, or a blob's bytes: either is only a miss.
+        self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        if version == 0:
+            self.db.executescript(_SCHEMA)
+        self._tick: int = self._value("SELECT max(used) FROM entries") or 0
+        count, size = self.db.execute("SELECT count(*), sum(size) FROM entries").fetchone()
+        self.totals = Totals(count, size or 0, self._value("SELECT count(*) FROM keys"))
+
+    def _value(self, sql: str, *args: object) -> Any:
+        row = self.db.execute(sql, args).fetchone()
+        return row[0] if row else None
+
+    def _entries(self, sql: str, *args: object) -> list[Entry]:
+        return [Entry(*row) for row in self.db.execute(sql, args)]
+
+    def _entry(self, where: str, *args: object) -> Entry | None:
+        return next(iter(self._entries(f"SELECT * FROM entries WHERE {where}", *args)), None)
+
+    def space(self, namespace: pb.Namespace) -> int | None:
+        space: int | None = self._value(
+            "SELECT id FROM spaces WHERE digest = ?", _digest(namespace)
+        )
+        return space
+
+    def add_space(self, namespace: pb.Namespace) -> int:
+        row = (_digest(namespace), namespace.engine, namespace.tenant, namespace.adapter)
+        self.db.execute("INSERT OR IGNORE INTO spaces VALUES (NULL, ?, ?, ?, ?)", row)
+        return self.space(namespace) or 0
+
+    def get(self, entry_id: int | None) -> Entry | None:
+        return self._entry("id = ?", entry_id)
+
+    def named(self, name: str) -> Entry | None:
+        return self._entry("name = ?", name)
+
+    def covering(self, space: int | None, key: bytes) -> Entry | None:
+        """The smallest entry that covers the key."""
+        smallest = "SELECT entry FROM keys WHERE space = ? AND key = ? ORDER BY size LIMIT 1"
+        return self._entry(f"id = ({smallest})", space, key)
+
+    def longest(self, chain: pb.Chain) -> tuple[int, Entry | None]:
+        """How many leading keys are stored, and the entry that covers the last of them."""
+        space, keys = self.space(chain.namespace), chain.keys
+        # What is stored is closed under prefixes, so bisection finds its end.
+        count = bisect.bisect(keys, False, key=lambda key: self.covering(space, key) is None)
+        return count, self.covering(space, keys[count - 1]) if count else None
+
+    def path(self, entry: Entry, past_depth: int) -> list[Entry]:
+        """The entries that lead to this one and end past a depth, head first."""
+        return self._entries(
+            """WITH RECURSIVE path AS (SELECT * FROM entries WHERE id = ? UNION ALL
+               SELECT e.* FROM entries e JOIN path ON e.id = path.parent WHERE e.depth > ?)
+               SELECT * FROM path ORDER BY depth""",
+            entry.id,
+            past_depth,
+        )
+
+    def subtree(self, entry: Entry) -> list[Entry]:
+        """The entry and all that hang from it, tails first."""
+        return self._entries(
+            """WITH RECURSIVE below AS (SELECT * FROM entries WHERE id = ? UNION ALL
+               SELECT e.* FROM entries e JOIN below ON e.parent = below.id)
+               SELECT * FROM below ORDER BY depth DESC""",
+            entry.id,
+        )
+
+    def in_space(self, space: int | None) -> list[Entry]:
+        return self._entries("SELECT * FROM entries WHERE space = ? ORDER BY depth DESC", space)
+
+    def snapshots_ending_at(self, space: int, keys: Sequence[bytes]) -> list[Entry]:
+        sql = "SELECT * FROM entries WHERE snapshot AND space = ? AND last_key = ?"
+        return [entry for key in keys for entry in self._entries(sql, space, key)]
+
+    def oldest_leaf(self, spared: set[int]) -> Entry | None:
+        rows = self.db.execute("SELECT * FROM entries WHERE children = 0 ORDER BY used")
+        return next((Entry(*row) for row in rows if row[0] not in spared), None)
+
+    def touch(self, entry: Entry) -> None:
+        self._tick += 1
+        self.db.execute("UPDATE entries SET used = ? WHERE id = ?", (self._tick, entry.id))
+
+    def add(
+        self,
+        space: int,
+        parent: Entry | None,
+        keys: Sequence[bytes],
+        blob: pb.Blob,
+        tokens: int,
+        *,
+        snapshot: bool,
+    ) -> Entry:
+        self._tick += 1
+        entry = Entry(
+            id=0,
+            parent=parent.id if parent else None,
+            name=blob.name,
+            size=blob.size_bytes,
+            checksum=blob.checksum,
+            snapshot=snapshot,
+            depth=len(keys) + (parent.depth if parent else 0),
+            tokens=tokens + (parent.tokens if parent else 0),
+            chain_size=blob.size_bytes + (parent.chain_size if parent else 0),
+            used=self._tick,
+            children=0,
+            last_key=keys[-1],
+            space=space,
+        )
+        added = self.db.execute(f"INSERT INTO entries VALUES (NULL{', ?' * 12})", entry[1:])
+        entry = entry._replace(id=added.lastrowid or 0)
+        rows = ((space, key, entry.size, entry.id) for key in keys)
+        self.db.executemany("INSERT INTO keys VALUES (?, ?, ?, ?)", rows)
+        self.db.execute("UPDATE entries SET children = children + 1 WHERE id = ?", (entry.parent,))
+        self._count(1, entry.size, len(keys))
+        return entry
+
+    def drop_leaf(self, entry: Entry) -> None:
+        """The parent inherits the leaf's tags and its time of last use."""
+        run = self.db.execute
+        run("DELETE FROM entries WHERE id = ?", (entry.id,))
+        keys = run("DELETE FROM keys WHERE entry = ?", (entry.id,)).rowcount
+        if entry.parent is None:
+            run("DELETE FROM tags WHERE entry = ?", (entry.id,))
+            if not self._entry("space = ? LIMIT 1", entry.space):
+                run("DELETE FROM spaces WHERE id = ?", (entry.space,))
+        else:
+            run("UPDATE tags SET entry = ? WHERE entry = ?", (entry.parent, entry.id))
+            run(
+                "UPDATE entries SET children = children - 1, used = max(used, ?) WHERE id = ?",
+                (entry.used, entry.parent),
+            )
+        self._count(-1, -entry.size, -keys)
+
+    def _count(self, entries: int, size: int, keys: int) -> None:
+        old = self.totals
+        self.totals = Totals(old.entries + entries, old.size + size, old.keys + keys)
+
+    def retag(self, tag: str, entry: Entry) -> Entry | None:
+        """Points the tag at the entry, and returns what it pointed at before."""
+        before = self._entry(
+            "id = (SELECT entry FROM tags WHERE tag = ? AND space = ?)", tag, entry.space
+        )
+        row = (tag, entry.space, entry.id)
+        newest = self.db.execute("REPLACE INTO tags VALUES (NULL, ?, ?, ?)", row).lastrowid or 0
+        self.db.execute("DELETE FROM tags WHERE id <= ?", (newest - MAX_TAGS,))
+        return before
+
+    def is_tagged(self, entry: Entry) -> bool:
+        return bool(self._value("SELECT 1 FROM tags WHERE entry = ?", entry.id))
+
+    def locate(self, tag: str) -> list[pb.Location]:
+        rows = self.db.execute(
+            """SELECT engine, tokens, chain_size FROM tags
+               JOIN entries ON entries.id = entry JOIN spaces ON spaces.id = tags.space
+               WHERE tag = ? ORDER BY tags.id DESC LIMIT 64""",
+            (tag,),
+        )
+        return [pb.Location(engine=e, tokens=t, size_bytes=s) for e, t, s in rows]
