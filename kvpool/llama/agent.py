@@ -1,0 +1,203 @@
+"""The agent's HTTP face: the node's URL, as the gateway knows it."""
+
+import asyncio
+import contextlib
+import re
+from pathlib import Path
+from typing import Self
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from kvpool.access import join_address, listen
+from kvpool.client import PoolClient
+from kvpool.llama.engine import Engine, EngineDown
+from kvpool.llama.prompt import TURN_ROUTES, Seating, pin, read_prompt
+from kvpool.llama.snapshots import Snapshots
+from kvpool.llama.usher import Turn
+from kvpool.llama.watch import Settings, Watch
+
+__all__ = ["Agent", "Settings"]
+
+MAX_BODY_BYTES = 128 << 20
+HEALTH_WAIT_S = 2
+SHUTDOWN_S = 10
+
+_SLOT_ROUTES = TURN_ROUTES | {
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/reranking",
+    "/v1/audio/transcriptions",
+}
+_TAG = re.compile("[0-9a-f]{1,64}")
+_HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
+# aiohttp has decoded the body, and answered Expect.
+_REQUEST_ONLY = {"host", "content-length", "content-encoding", "expect"}
+
+
+class Agent:
+    """An async context manager. Port 0 takes any free port; `url` then names it."""
+
+    url: str
+
+    def __init__(
+        self,
+        engine: str,
+        slot_dir: Path,
+        pool: str,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        engine_key: str | None = None,
+        pool_token: str | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        self._pool = PoolClient(pool, pool_token)
+        self._engine_url, self._engine_key = engine, engine_key
+        self._slot_dir = slot_dir
+        self._host, self._port = host, port
+        self._settings = settings or Settings()
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as stack:
+            await self._start(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._stack.aclose()
+
+    async def _start(self, stack: contextlib.AsyncExitStack) -> None:
+        self._engine = Engine(self._engine_url, self._engine_key)
+        stack.push_async_callback(self._engine.session.close)
+        socket = stack.enter_context(listen(self._host, self._port))
+        self.url = "http://" + join_address(*socket.getsockname()[:2])
+        await stack.enter_async_context(self._pool)
+        snapshots = Snapshots(
+            self._pool, self._slot_dir, self._engine.url, self._settings.load_deadline_s
+        )
+        snapshots.remove_leftovers()
+        stack.push_async_callback(snapshots.close)
+        self._watch = Watch(self._engine, snapshots, self._settings)
+        stack.push_async_callback(self._watch.close)
+        stack.push_async_callback(self._last_flush)
+        # Connects ahead of the first turn, and logs a wrong address or token at once.
+        stack.callback(asyncio.create_task(self._pool.stats()).cancel)
+        stack.callback(asyncio.create_task(self._watch.follow()).cancel)
+        runner = web.AppRunner(
+            self._app(),
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=SHUTDOWN_S,
+            max_field_size=64 << 10,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, socket).start()
+
+    def _app(self) -> web.Application:
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
+        app.add_routes(
+            [
+                web.get("/health", self._health),
+                web.get("/v1/health", self._health),
+                web.post("/kvhome/flush", self._flush),
+                web.get("/v1/models", self._pass_on),
+                web.get("/metrics", self._pass_on),
+                web.post("/v1/messages/count_tokens", self._pass_on),
+                *(web.post(route, self._turn) for route in _SLOT_ROUTES),
+            ]
+        )
+        return app
+
+    async def _last_flush(self) -> None:
+        with contextlib.suppress(EngineDown, TimeoutError):
+            async with asyncio.timeout(SHUTDOWN_S):
+                if self._watch.has_engine:
+                    await (await self._watch.current()).usher.flush()
+
+    async def _health(self, request: web.Request) -> web.StreamResponse:
+        try:
+            boot = await asyncio.wait_for(self._watch.current(), HEALTH_WAIT_S)
+        except TimeoutError:
+            raise EngineDown("the engine is slow to answer, or is being fingerprinted") from None
+        about = boot.health | {"pool_failures": self._pool.failures}
+        return web.json_response({"status": "ok", "kvhome": about})
+
+    async def _flush(self, request: web.Request) -> web.StreamResponse:
+        if "Origin" in request.headers:
+            raise web.HTTPForbidden(text="web pages may not flush")
+        saved, failed = await (await self._watch.current()).usher.flush()
+        return web.json_response({"saved": saved, "failed": failed})
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+        return await self._forward(request, await request.read())
+
+    async def _turn(self, request: web.Request) -> web.StreamResponse:
+        body = await request.read()
+        boot = await self._watch.current()
+        names = [name for name in ("Authorization", "X-Api-Key") if name in request.headers]
+        if not await self._engine.accepts({name: request.headers[name] for name in names}):
+            # The engine words the refusal, and no slot is disturbed for a stranger.
+            return await self._forward(request, b"")
+        tag = request.headers.get("x-kvhome-tag", "")
+        prompt = read_prompt(request.path, body, tag if _TAG.fullmatch(tag) else "")
+        async with boot.usher.turn(prompt) as turn:
+            if prompt.seating is Seating.PINNED:
+                body = pin(body, turn.slot_id)
+            return await self._forward(request, body, turn)
+
+    async def _forward(
+        self, request: web.Request, body: bytes, turn: Turn | None = None
+    ) -> web.StreamResponse:
+        try:
+            upstream = await self._engine.session.request(
+                request.method,
+                URL(self._engine.url + request.rel_url.raw_path_qs, encoded=True),
+                headers=_end_to_end(request.headers, _REQUEST_ONLY),
+                data=aiohttp.BytesPayload(body) if body else None,
+                allow_redirects=False,
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise web.HTTPBadGateway(text="the engine did not answer") from error
+        with contextlib.closing(upstream):
+            reply = web.StreamResponse(
+                status=upstream.status, headers=_end_to_end(upstream.headers)
+            )
+            if turn:
+                turn.status = upstream.status
+                reply.headers["x-kvhome-pool-tokens"] = str(turn.loaded_tokens)
+                reply.headers["x-kvhome-pool-seconds"] = f"{turn.load_seconds:.6f}"
+            try:
+                await reply.prepare(request)
+                async for chunk in upstream.content.iter_any():
+                    await reply.write(chunk)
+            except (aiohttp.ClientError, ConnectionError):
+                # Ending the reply in good order would hide that it is cut short.
+                if request.transport:
+                    request.transport.close()
+            return reply
+
+
+def _end_to_end(
+    headers: CIMultiDictProxy[str], also: set[str] | frozenset[str] = frozenset()
+) -> CIMultiDict[str]:
+    dropped = _HOP_BY_HOP | also
+    return CIMultiDict((k, v) for k, v in headers.items() if k.lower() not in dropped)
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """One shape that both OpenAI's and Anthropic's clients can read."""
+    try:
+        return await handler(request)
+    except EngineDown as error:
+        status, message = 503, str(error)
+    except web.HTTPError as error:
+        status, message = error.status, error.text or error.reason
+    kind = "api_error" if status >= 500 else "invalid_request_error"
+    details = {"code": status, "message": message, "type": kind}
+    return web.json_response({"type": "error", "error": details}, status=status)

@@ -1,0 +1,134 @@
+"""The agent's own calls to llama-server."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from kvpool.access import bearer
+from kvpool.errors import PoolError
+
+QUICK_S = 5
+SLOW_S = 600
+"""For calls that wait their turn behind the engine's current batch."""
+
+
+class EngineDown(Exception):
+    """The engine cannot serve this request, though another node might."""
+
+
+class EngineGone(EngineDown):
+    """Its process has ended, and the slots' contents with it."""
+
+
+class EngineRefused(EngineDown):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SlotState(NamedTuple):
+    task: int | None
+    """The engine's ID for the slot's current or last request."""
+    processing: bool
+
+
+class Engine:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url = _base_url(url)
+        self.authorization = bearer(key, "the engine's key")
+        self.session = aiohttp.ClientSession(
+            # The server closes a socket after a stream without saying so, and gives each
+            # idle one a thread.
+            connector=aiohttp.TCPConnector(force_close=True, limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=QUICK_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept", "Accept-Encoding", "Content-Type", "User-Agent"],
+            auto_decompress=False,
+        )
+
+    async def call(self, path: str, body: Any = None, timeout_s: float = SLOW_S) -> Any:
+        try:
+            async with self.session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                json=body,
+                headers={"Authorization": self.authorization} if self.authorization else None,
+                timeout=aiohttp.ClientTimeout(total=timeout_s),
+                allow_redirects=False,
+            ) as reply:
+                text = await reply.text(errors="replace")
+        except aiohttp.ClientConnectorError as error:
+            raise EngineGone(f"cannot connect to the engine at {self.url}") from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise EngineDown(f"the engine did not answer {path}") from error
+        if reply.status == 401:
+            raise EngineRefused(401, "the engine wants its API key: pass it as --engine-key")
+        if reply.status != 200:
+            said = " ".join(text[:200].split())
+            raise EngineRefused(reply.status, f"the engine gave {reply.status} to {path}: {said}")
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise EngineDown(f"{self.url} is not llama-server: {path} is not JSON") from error
+
+    async def props(self) -> dict[str, Any]:
+        props = await self.call("/props", timeout_s=QUICK_S)
+        if not isinstance(props, dict) or not props.get("total_slots"):
+            raise EngineDown(f"{self.url} is not a llama-server with one model")
+        return props
+
+    async def accepts(self, credentials: dict[str, str]) -> bool:
+        """Whether the engine would let in a client with these headers."""
+        if self.authorization in (None, credentials.get("Authorization")):
+            return True
+        timeout = aiohttp.ClientTimeout(total=QUICK_S)
+        try:
+            async with self.session.get(
+                self.url + "/props", headers=credentials, timeout=timeout
+            ) as r:
+                return r.status != 401
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise EngineDown("the engine did not answer /props") from error
+
+    async def slots(self) -> dict[int, SlotState]:
+        slots = await self.call("/slots")
+        return {s["id"]: SlotState(s.get("id_task"), s["is_processing"]) for s in slots}
+
+    async def erase(self, slot: int) -> None:
+        await self.call(f"/slots/{slot}?action=erase", {})
+
+    async def save(self, slot: int, path: Path) -> int:
+        """The tokens written to the file, or 0: the engine answers 200 to a failure too."""
+        reply = await self.call(f"/slots/{slot}?action=save", {"filename": path.name})
+        return int(reply["n_saved"]) if _size(path) == reply["n_written"] > 0 else 0
+
+    async def restore(self, slot: int, path: Path) -> int:
+        reply = await self.call(f"/slots/{slot}?action=restore", {"filename": path.name})
+        return int(reply["n_restored"])
+
+
+def process_of(props: dict[str, Any]) -> str:
+    """Changes when the engine restarts: each process draws its `media_marker` at random."""
+    names = ["media_marker", "model_path", "model_alias", "build_info", "total_slots"]
+    return hashlib.sha256(json.dumps([props.get(name) for name in names]).encode()).hexdigest()
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _base_url(text: str) -> str:
+    try:
+        url = URL(text.strip())
+        if url.scheme in ("http", "https") and url.host and url.port and not url.user:
+            return str(url.with_query(None).with_fragment(None)).rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise PoolError(f"the engine's URL must look like http://127.0.0.1:8080, not {text!r}")

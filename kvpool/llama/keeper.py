@@ -1,0 +1,93 @@
+"""Saves, loads and erases the slots of one engine process. The caller holds the slot."""
+
+import logging
+import time
+
+from kvpool.client import Namespace
+from kvpool.llama.engine import Engine, EngineGone, EngineRefused, process_of
+from kvpool.llama.fingerprint import Identity
+from kvpool.llama.prompt import Prompt, Scope
+from kvpool.llama.slots import Content, Copy, Slot, Speeds
+from kvpool.llama.snapshots import Snapshots, discard
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(
+        self, engine: Engine, process: str, snapshots: Snapshots, identity: Identity | None
+    ) -> None:
+        """With no identity, nothing goes to the pool or comes from it."""
+        self.engine = engine
+        self.process = process
+        self.snapshots = snapshots
+        self.identity = identity
+        self.retired = False
+        self._speeds = Speeds(identity.prefill_tokens_per_s if identity else 1)
+
+    async def confirm_process(self) -> None:
+        """A restarted engine may have another model, whose KV must not mix with ours."""
+        if self.retired or process_of(await self.engine.props()) != self.process:
+            raise EngineGone("the engine has restarted")
+
+    async def save(self, slot: Slot) -> None:
+        """Writes unsaved KV to a file, and leaves the upload to the background."""
+        if not (self.identity and slot.content and slot.scope and slot.unsaved):
+            return
+        path = self.snapshots.new_path()
+        try:
+            await self.confirm_process()
+            tokens = await self.engine.save(slot.id, path)
+            await self.confirm_process()
+        except EngineRefused:
+            tokens = 0
+        except BaseException:
+            discard(path)
+            raise
+        if tokens:
+            self.snapshots.upload(self._namespace(slot.scope), slot.content, path, tokens)
+        else:
+            log.warning(
+                "slot %d was not saved: is %s full, or --cache-ram on?", slot.id, path.parent
+            )
+            discard(path)
+
+    async def recheck(self, slot: Slot) -> None:
+        """The pool may have lost what it once took."""
+        content = slot.content
+        if not (content and slot.scope and content.copy is Copy.STORED):
+            return
+        if not await self.snapshots.has(self._namespace(slot.scope), content):
+            content.copy = Copy.NEEDED
+
+    async def clear_for(self, slot: Slot, scope: Scope) -> None:
+        if slot.scope not in (None, scope):
+            await self.engine.erase(slot.id)
+            slot.scope = slot.content = None
+
+    async def load(self, slot: Slot, prompt: Prompt, held: int) -> tuple[int, float]:
+        """Restores a snapshot with over `held` keys of the prompt. Returns tokens and seconds."""
+        if not self.identity:
+            return 0, 0
+        started, path = time.monotonic(), self.snapshots.new_path()
+        namespace = self._namespace(prompt.scope)
+        try:
+            keys = await self.snapshots.fetch(namespace, prompt, held, path, self._speeds)
+            if not keys:
+                return 0, 0
+            await self.confirm_process()
+            slot.scope, slot.content = prompt.scope, None
+            tokens = await self.engine.restore(slot.id, path)
+        except EngineRefused as error:
+            log.warning("recomputing, since %s", error)
+            await self.engine.erase(slot.id)
+            slot.scope = slot.content = None
+            return 0, 0
+        finally:
+            discard(path)
+        slot.content = Content(prompt.keys[:keys], prompt.tag, Copy.STORED)
+        return tokens, time.monotonic() - started
+
+    def _namespace(self, scope: Scope) -> Namespace:
+        assert self.identity
+        return Namespace(self.identity.fingerprint, scope.salt, scope.adapter)

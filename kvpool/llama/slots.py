@@ -1,0 +1,87 @@
+"""What the agent believes of each slot, and the choices made from that. No I/O."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvpool.llama.prompt import Prompt, Scope
+
+MIN_GAIN_BYTES = 64
+
+
+class Copy(enum.Enum):
+    """Whether a slot's KV exists elsewhere."""
+
+    NEEDED = enum.auto()
+    UPLOADING = enum.auto()
+    STORED = enum.auto()
+    UNWANTED = enum.auto()
+    """A later turn replaces it; or its turn broke off, so it is less than its keys say."""
+
+
+@dataclass(eq=False)
+class Content:
+    keys: list[bytes]
+    tag: str
+    copy: Copy
+    unsaved_since: float = 0
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    scope: Scope | None = None
+    """Whose KV it may hold. None once erased."""
+    content: Content | None = None
+    holder: object = None
+    used: float = 0
+
+    @property
+    def unsaved(self) -> bool:
+        return self.content is not None and self.content.copy is Copy.NEEDED
+
+    def shared(self, prompt: Prompt) -> int:
+        if self.content is None or self.scope != prompt.scope:
+            return 0
+        return prompt.shared(self.content.keys)
+
+    def is_continued_by(self, prompt: Prompt) -> bool:
+        """Whether the prompt is the next turn of the conversation in this slot."""
+        if self.content is None or self.scope != prompt.scope or self.content.tag != prompt.tag:
+            return False
+        return bool(prompt.tag) or self.shared(prompt) == len(self.content.keys)
+
+
+def own_slot(slots: Iterable[Slot], prompt: Prompt) -> Slot | None:
+    own = (slot for slot in slots if slot.is_continued_by(prompt))
+    return max(own, key=lambda slot: slot.shared(prompt), default=None)
+
+
+def choose(free: list[Slot], prompt: Prompt) -> Slot:
+    """The conversation's own slot, else an empty one, else the one idle for longest."""
+    return own_slot(free, prompt) or min(free, key=lambda s: (s.content is not None, s.used))
+
+
+@dataclass
+class Speeds:
+    """Decides whether loading beats recomputing."""
+
+    prefill_tokens_per_s: float
+    load_bytes_per_s: float = 500e6
+
+    def recompute_s(self, text_bytes: int) -> float:
+        return text_bytes / 4 / self.prefill_tokens_per_s
+
+    def favour_loading(self, text_bytes: int, snapshot_bytes: int) -> bool:
+        if text_bytes < MIN_GAIN_BYTES:
+            return False
+        # Under 50 ms, the estimates are too rough to be worth obeying.
+        if snapshot_bytes / self.load_bytes_per_s <= max(self.recompute_s(text_bytes), 0.05):
+            return True
+        # Without this, one slow spell would end loading, and so all measuring, for good.
+        self.load_bytes_per_s += max(Speeds.load_bytes_per_s - self.load_bytes_per_s, 0) / 50
+        return False
+
+    def saw_load(self, snapshot_bytes: int, seconds: float) -> None:
+        if snapshot_bytes >= 8 << 20:  # Smaller ones measure latency.
+            self.load_bytes_per_s += (snapshot_bytes / seconds - self.load_bytes_per_s) / 3

@@ -1,0 +1,279 @@
+"""Gives each turn a slot, and decides when slots are saved.
+
+llama.cpp reserves nothing, so a slot is held here from before its restore until its turn has
+ended. Turns pass one gate, in order of arrival. Each is ushered by a task of its own, so a
+client that hangs up never leaves a save or a restore half done.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvpool.llama.engine import EngineDown, SlotState
+from kvpool.llama.keeper import Keeper
+from kvpool.llama.prompt import Prompt, Seating
+from kvpool.llama.slots import MIN_GAIN_BYTES, Content, Copy, Slot, choose, own_slot
+
+log = logging.getLogger(__name__)
+
+MAX_TURNS = 1024
+MAX_UNSAVED_S = 30
+"""A session whose turns leave no pause is saved this often all the same."""
+POLL_S = 0.01
+HANDOVER_S = 0.1
+"""A client can send its next turn before we have seen the end of the last one's stream."""
+HANG_UP_S = 1
+"""The engine may still start a request whose client has just left."""
+
+_SAVING = object()
+
+
+@dataclass(eq=False)
+class Turn:
+    prompt: Prompt
+    slot_id: int = 0
+    loaded_tokens: int = 0
+    load_seconds: float = 0
+    status: int | None = None
+    """The engine's, which the caller fills in."""
+    error: EngineDown | None = None
+    seated: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Usher:
+    def __init__(self, keeper: Keeper, slots: list[Slot], save_delay_s: float) -> None:
+        self.keeper = keeper
+        self.slots = slots
+        self._save_delay_s = save_delay_s
+        self._gate = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def turn(self, prompt: Prompt) -> AsyncIterator[Turn]:
+        """The request is to be sent, and its reply read, inside this block."""
+        if len(self._tasks) >= MAX_TURNS:
+            raise EngineDown(f"{MAX_TURNS} requests are waiting for a slot")
+        turn = Turn(prompt)
+        self._spawn(self._usher(turn))
+        try:
+            await turn.seated.wait()
+            if turn.error:
+                raise turn.error
+            yield turn
+        finally:
+            turn.ended.set()
+
+    async def flush(self) -> tuple[int, int]:
+        """Gets every slot's KV into the pool. Returns how many are there, and how many not."""
+        contents = set(self.keeper.snapshots.under_way())
+        for slot in self.slots:
+            while not await self._hold_to_save(slot):
+                await self._changed_once()
+            if slot.content:
+                contents.add(slot.content)
+            await asyncio.wait([self._spawn(self._save(slot, recheck=True))])
+            await self.keeper.snapshots.wait_for_uploads()
+        saved = sum(content.copy is Copy.STORED for content in contents)
+        return saved, sum(content.copy is not Copy.UNWANTED for content in contents) - saved
+
+    async def retire(self) -> None:
+        """The engine's process has ended: turns that still wait are turned away."""
+        self.keeper.retired = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _free(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.holder is None]
+
+    def _held(self, turn: Turn) -> list[Slot]:
+        return [slot for slot in self.slots if slot.holder is turn]
+
+    def _release(self, slot: Slot) -> None:
+        saving, slot.holder = slot.holder is _SAVING, None
+        self._changed.set()
+        if slot.unsaved and not (saving or self.keeper.retired):
+            self._spawn(self._save_when_idle(slot, slot.content))
+
+    async def _until(self, holds: Callable[[], object]) -> None:
+        while not holds():
+            await self._changed_once()
+
+    async def _changed_once(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def _usher(self, turn: Turn) -> None:
+        try:
+            if turn.prompt.seating is Seating.PINNED or len(self.slots) == 1:
+                await self._seat_pinned(turn)
+            else:
+                await self._seat_unpinned(turn)
+            await turn.ended.wait()
+            for slot in self._held(turn):
+                self._record(slot, turn)
+        except EngineDown as error:
+            turn.error = error
+        finally:
+            for slot in self._held(turn):
+                self._release(slot)
+            if not turn.seated.is_set():
+                turn.error = turn.error or EngineDown("the engine has stopped")
+                turn.seated.set()
+
+    async def _seat_pinned(self, turn: Turn) -> None:
+        async with self._gate:
+            await self._wait_for_slot(turn)
+            slot = choose(self._free(), turn.prompt)
+            slot.holder = turn
+            donor = self._hold_donor(slot, turn)
+        if donor:
+            await self.keeper.save(donor)
+            self._release(donor)
+        await self._prepare(slot, turn, slot.shared(turn.prompt))
+        await self.keeper.confirm_process()
+        slot.scope, turn.slot_id = turn.prompt.scope, slot.id
+        self._changed.set()
+        turn.seated.set()
+
+    async def _wait_for_slot(self, turn: Turn) -> None:
+        own = own_slot(self.slots, turn.prompt)
+        if own and isinstance(own.holder, Turn) and own.holder.prompt.keys != turn.prompt.keys:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._until(lambda: own.holder is None), HANDOVER_S)
+        if not turn.ended.is_set():
+            await self._until(lambda: self._free() and not (own and own.holder is _SAVING))
+        if turn.ended.is_set():
+            raise EngineDown("the client has left")
+
+    def _hold_donor(self, slot: Slot, turn: Turn) -> Slot | None:
+        """An idle slot with more of the prompt, which the pool does not have yet."""
+        prompt = turn.prompt
+        unsaved = (other for other in self._free() if other.unsaved)
+        donor = max(unsaved, key=lambda other: other.shared(prompt), default=slot)
+        if prompt.bytes_between(slot.shared(prompt), donor.shared(prompt)) < MIN_GAIN_BYTES:
+            return None
+        donor.holder = turn
+        return donor
+
+    async def _prepare(self, slot: Slot, turn: Turn, held: int) -> None:
+        overdue = slot.content and time.monotonic() - slot.content.unsaved_since > MAX_UNSAVED_S
+        if overdue or not slot.is_continued_by(turn.prompt):
+            await self.keeper.save(slot)
+            if slot.content:
+                slot.content.unsaved_since = time.monotonic()
+        await self.keeper.clear_for(slot, turn.prompt.scope)
+        turn.loaded_tokens, turn.load_seconds = await self.keeper.load(slot, turn.prompt, held)
+
+    async def _seat_unpinned(self, turn: Turn) -> None:
+        """The engine will take any idle slot, so make each safe to take, then see which it was.
+
+        The gate stays shut meanwhile: a slot whose task changes can only be this turn's.
+        """
+        scope = turn.prompt.scope
+        async with self._gate:
+            await self._wait_for_slot(turn)
+            # A running turn may end at any moment, and leave its KV for this one to find.
+            await self._until(lambda: all(s.scope == scope for s in self.slots if s.holder))
+            best = choose(self._free(), turn.prompt)
+            await self._hold_idle(turn, but=best)
+            await self._prepare(best, turn, max(s.shared(turn.prompt) for s in self._held(turn)))
+            before = await self._settle(turn, best)
+            await self.keeper.confirm_process()
+            for slot in self._held(turn):
+                slot.scope = scope
+            turn.seated.set()
+            taken = await self._watch(turn, before)
+            for slot in self.slots:
+                if slot.id in taken:
+                    slot.holder = turn
+                    if len(taken) > 1:
+                        slot.content = None
+                elif slot.holder is turn:
+                    self._release(slot)
+
+    async def _hold_idle(self, turn: Turn, but: Slot) -> None:
+        idle = self._free()
+        for slot in idle:
+            slot.holder = turn
+        for slot in idle:
+            if slot is not but:
+                await self.keeper.save(slot)
+                await self.keeper.clear_for(slot, turn.prompt.scope)
+
+    async def _settle(self, turn: Turn, best: Slot) -> dict[int, SlotState]:
+        """Waits until the engine has started every other turn that was given a slot."""
+
+        def settled(slot: Slot, state: SlotState) -> bool:
+            other = slot.holder
+            if other is turn:
+                return not state.processing
+            if not isinstance(other, Turn) or not other.seated.is_set():
+                return False
+            return state.processing or other.status is not None
+
+        while True:
+            await self._hold_idle(turn, but=best)
+            states = await self.keeper.engine.slots()
+            if all(settled(slot, states[slot.id]) for slot in self.slots):
+                return states
+            await asyncio.sleep(POLL_S)
+
+    async def _watch(self, turn: Turn, before: dict[int, SlotState]) -> set[int]:
+        """The slots that the engine gave to the turn."""
+        if turn.prompt.seating is Seating.WIDE:
+            await turn.ended.wait()
+        give_up = float("inf")
+        while True:
+            if turn.ended.is_set():
+                give_up = min(give_up, time.monotonic() + (0 if turn.status else HANG_UP_S))
+            last_look = time.monotonic() >= give_up
+            after = await self.keeper.engine.slots()
+            taken = {slot for slot, state in after.items() if state.task != before[slot].task}
+            if taken or last_look:
+                return taken
+            await asyncio.sleep(POLL_S)
+
+    def _record(self, slot: Slot, turn: Turn) -> None:
+        slot.used = now = time.monotonic()
+        if turn.status and 400 <= turn.status < 500:
+            return  # Refused before the cache was touched.
+        since = slot.content.unsaved_since if slot.content and slot.unsaved else now
+        copy = Copy.NEEDED if turn.status == 200 else Copy.UNWANTED
+        keys = turn.prompt.keys
+        slot.content = Content(keys, turn.prompt.tag, copy, since) if keys else None
+
+    async def _hold_to_save(self, slot: Slot) -> bool:
+        if slot.holder is None:
+            async with self._gate:
+                if slot.holder is None:
+                    slot.holder = _SAVING
+                    return True
+        return False
+
+    async def _save_when_idle(self, slot: Slot, content: Content | None) -> None:
+        await asyncio.sleep(self._save_delay_s)
+        if slot.content is content and slot.unsaved and await self._hold_to_save(slot):
+            await self._save(slot)
+
+    async def _save(self, slot: Slot, *, recheck: bool = False) -> None:
+        try:
+            if recheck:
+                await self.keeper.recheck(slot)
+            await self.keeper.save(slot)
+        except EngineDown as error:
+            log.warning("slot %d was not saved: %s", slot.id, error)
+        finally:
+            self._release(slot)

@@ -1,0 +1,1 @@
+"""Real llama.cpp servers for tests and benchmarks. Needs the `dev` dependency group."""

@@ -1,0 +1,90 @@
+"""The nodes, their ring, and which of them can take a request for a model."""
+
+import heapq
+from collections.abc import Iterable
+
+from router.core.node import Node
+from router.core.ring import Ring
+from router.errors import Refusal
+from router.settings import NodeSettings
+
+_SHORTLIST = 8
+_SHORTLIST_LIFE_S = 0.25
+
+
+class Candidates:
+    """The nodes that can serve one model now."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self._quietest: list[Node] = []
+        self._ranked_at = float("-inf")
+
+    def quietest(self, now: float) -> list[Node]:
+        """A few nodes worth pricing, so that a turn's cost doesn't grow with the cluster."""
+        if now - self._ranked_at > _SHORTLIST_LIFE_S:
+            self._ranked_at = now
+            self._quietest = heapq.nsmallest(
+                _SHORTLIST,
+                self.nodes.values(),
+                key=lambda node: node.all_running / node.spec.weight + node.queued_s(now),
+            )
+        return self._quietest
+
+    def without(self, names: Iterable[str]) -> "Candidates":
+        left_out = set(names)
+        return Candidates(node for node in self.nodes.values() if node.name not in left_out)
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.ring = Ring({})
+        self.any_model = False
+        self._candidates: dict[str | None, Candidates] = {}
+        self._listed: frozenset[str] = frozenset()
+
+    def set_nodes(self, specs: Iterable[NodeSettings]) -> None:
+        """A node that stays keeps its state. One that leaves keeps serving its open requests."""
+        old, self.nodes = self.nodes, {}
+        weights = {name: node.spec.weight for name, node in old.items()}
+        for spec in sorted(specs, key=lambda spec: spec.name):
+            node = old.get(spec.name)
+            if node is None or node.spec.url != spec.url:
+                node = Node(spec)
+            node.spec = spec
+            node.residency.capacity = spec.capacity_tokens or node.residency.capacity
+            self.nodes[spec.name] = node
+        new_weights = {name: node.spec.weight for name, node in self.nodes.items()}
+        if new_weights != weights:
+            self.ring = Ring(new_weights)
+        self.changed()
+
+    def changed(self) -> None:
+        """To be called when a node's state or models have changed."""
+        self._candidates.clear()
+        self._listed = frozenset().union(*(node.models or () for node in self.nodes.values()))
+
+    def lists(self, model: str) -> bool:
+        return model in self._listed
+
+    def candidates(self, model: str) -> Candidates:
+        """An empty `model` fits every node. Refuses if no node can serve it."""
+        key = model if not model or model in self._listed else None
+        found = self._candidates.get(key)
+        if found is None:
+            fitting = self._fitting(key)
+            usable = [node for node in fitting if node.state == "up"]
+            # An ejected node is better than none.
+            found = Candidates(usable or [node for node in fitting if node.state == "ejected"])
+            self._candidates[key] = found
+        if found.nodes:
+            return found
+        if key is None and self.nodes and not self._fitting(key):
+            raise Refusal(404, "model_not_found", f"No node serves the model {model[:200]!r}.")
+        raise Refusal(503, "no_node", f"No node is available for the model {model[:200]!r}.")
+
+    def _fitting(self, model: str | None) -> list[Node]:
+        if model == "" or (model is None and self.any_model):
+            return list(self.nodes.values())
+        return [n for n in self.nodes.values() if n.models is None or model in n.models]

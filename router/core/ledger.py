@@ -1,0 +1,110 @@
+"""Puts every prompt token of an answered turn in exactly one bucket."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+Route = Literal["new", "home", "moved"]
+
+_BREAK_TOLERANCE = 0.1
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """What the engine reported. `prompt` includes `cached`, which includes `pool`."""
+
+    prompt: int
+    cached: int | None = None
+    output: int = 0
+    pool: int = 0
+
+
+class Split(NamedTuple):
+    cached: int = 0
+    pool: int = 0
+    new: int = 0
+    rewritten: int = 0
+    moved: int = 0
+    evicted: int = 0
+    unknown: int = 0
+
+
+BUCKETS = Split._fields
+
+
+def split(usage: Usage, previous: int, reusable: int, moved: bool) -> Split:
+    """`previous` is the thread's last prompt, and `reusable` the part of it that was sent again."""
+    prompt = usage.prompt
+    if usage.cached is None:
+        return Split(unknown=prompt)
+    found = min(usage.cached, prompt)
+    pool = min(usage.pool, found)
+    if reusable < previous and not moved and reusable - found <= prompt * _BREAK_TOLERANCE:
+        # The break's place is estimated from bytes; at home the engine's count is the better guide.
+        reusable = found
+    kept = max(found, min(reusable, prompt))
+    rewritten = max(0, min(previous, prompt) - kept)
+    lost = kept - found
+    new = prompt - kept - rewritten
+    return Split(found - pool, pool, new, rewritten, lost if moved else 0, 0 if moved else lost)
+
+
+class Ledger(Struct):
+    turns: int = 0
+    output_tokens: int = 0
+    buckets: list[int] = []
+    returning_tokens: int = 0
+    home_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.buckets = self.buckets or [0] * len(BUCKETS)
+
+    def add(self, tokens: Split, route: Route, output_tokens: int = 0) -> None:
+        self.turns += 1
+        self.output_tokens += output_tokens
+        for index, count in enumerate(tokens):
+            if count:
+                self.buckets[index] += count
+        if route != "new":
+            prompt = sum(tokens)
+            self.returning_tokens += prompt
+            if route == "home":
+                self.home_tokens += prompt
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        return Ledger(
+            self.turns + other.turns,
+            self.output_tokens + other.output_tokens,
+            [ours + theirs for ours, theirs in zip(self.buckets, other.buckets, strict=True)],
+            self.returning_tokens + other.returning_tokens,
+            self.home_tokens + other.home_tokens,
+        )
+
+    @property
+    def tokens(self) -> Split:
+        return Split(*self.buckets)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(self.buckets)
+
+    @property
+    def retention(self) -> float | None:
+        return self.home_tokens / self.returning_tokens if self.returning_tokens else None
+
+    @property
+    def hit_rate(self) -> float | None:
+        tokens = self.tokens
+        known = self.prompt_tokens - tokens.unknown
+        return (tokens.cached + tokens.pool) / known if known else None
+
+    def summary(self) -> dict[str, object]:
+        tokens = self.tokens
+        return {
+            "turns": self.turns,
+            "prompt_tokens": self.prompt_tokens,
+            "output_tokens": self.output_tokens,
+            "tokens": tokens._asdict(),
+            "recomputed_tokens": tokens.rewritten + tokens.moved + tokens.evicted,
+            "retention": self.retention,
+            "hit_rate": self.hit_rate,
+        }

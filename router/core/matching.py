@@ -1,0 +1,171 @@
+"""Finds the thread that a prompt belongs to, within a session or with no session ID at all."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from router.core.outline import PIECE, RECORD, Kind, Outline, digest, kind_at, text_record
+from router.core.sessions import Thread
+
+_LOOK_BACK = 128
+"""Parts that one turn may add and still be recognised."""
+_LOOK_AHEAD = 16
+_ANCHORS = 6
+
+
+class _Likeness(NamedTuple):
+    equal: int
+    different: int
+    own: int
+    """Equal messages that the thread gained after its first request."""
+    replies: int
+    """Equal messages that the model wrote."""
+
+
+def _likeness(outline: Outline, thread: Thread) -> _Likeness:
+    ours, theirs = outline.messages, thread.sent.messages
+    known = {ours[at : at + RECORD] for at in range(0, len(ours), RECORD)}
+    equal = own = replies = 0
+    for index in range(thread.sent.count):
+        if theirs[index * RECORD : (index + 1) * RECORD] in known:
+            equal += 1
+            own += index >= thread.first_count
+            replies += kind_at(theirs, index) == Kind.REPLY
+    return _Likeness(equal, max(0, min(outline.count, thread.sent.count) - equal), own, replies)
+
+
+def _goes_on(outline: Outline, thread: Thread, text: bytes) -> bool:
+    """Whether this is the thread's next turn, perhaps under another head."""
+    sent = thread.sent
+    if not outline.continues(sent, text):
+        return False
+    # A title request has the conversation's first message under another system prompt.
+    return outline.same_head(sent) or (sent.count > 0 and outline.opening() < outline.count)
+
+
+def within(threads: Iterable[Thread], outline: Outline, text: bytes, label: int) -> Thread | None:
+    """The thread of a named session that this prompt continues or rewrites."""
+    peers = [thread for thread in threads if thread.label == label]
+    going_on = [thread for thread in peers if _goes_on(outline, thread, text)]
+    if len(going_on) == 1:
+        return going_on[0]
+    if going_on:
+        return max(going_on, key=lambda t: (t.sent.count, t.sent.same_head(outline)))
+    best, best_equal = None, -1
+    for thread in peers:
+        likeness = _likeness(outline, thread)
+        if thread.sent.same_head(outline):
+            # Under one head, a shorter prompt is a compaction, unless both are mere openings.
+            shrunk = thread.sent.opening() < thread.sent.count and outline.size < thread.sent.size
+            related = likeness.equal > likeness.different or likeness.replies > 0 or shrunk
+            related = related or _rewrites_opening(outline, thread)
+        else:
+            related = likeness.replies > 0
+        if related and likeness.equal >= best_equal:
+            best, best_equal = thread, likeness.equal
+    return best
+
+
+def _rewrites_opening(outline: Outline, thread: Thread) -> bool:
+    count = thread.sent.count
+    return outline.opening() <= count < outline.count and thread.sent.opening() == count
+
+
+class Marks:
+    """Recognises sessions that have no ID, by marks that each thread's last prompt left.
+
+    A *tip* is the chained hash of a whole prompt, with and without its head. Only whole prompts
+    count, so strangers who share a system prompt or examples never match. An *anchor* is one reply
+    of the model, which finds a thread whose history was edited; such a find is then verified.
+    """
+
+    def __init__(self) -> None:
+        self._threads: dict[int, Thread] = {}
+
+    def __len__(self) -> int:
+        return len(self._threads)
+
+    def find(self, scope: int, outline: Outline, text: bytes) -> Thread | None:
+        if outline.is_text:
+            return self._find_text(scope, outline, text)
+        found: dict[Thread, None] = {}
+        replies_passed = 0
+        for is_anchor, key in self._probes(scope, outline):
+            thread = self._threads.get(key)
+            if thread is not None and thread.session.scope == scope:
+                if not found and replies_passed <= 1 and self._is_next(outline, thread):
+                    return thread
+                found[thread] = None
+            replies_passed += is_anchor
+        scored = [(self._score(outline, thread), thread) for thread in found]
+        score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
+        return best if score > 0 else None
+
+    def place(self, thread: Thread) -> None:
+        sent, scope = thread.sent, thread.session.scope
+        # The first anchor stays for good: it outlasts an undo of any depth.
+        anchors = thread.marks[2:]
+        last = next((i for i in reversed(range(sent.count)) if _is_reply(sent, i)), None)
+        if last is not None and (anchor := _anchor(scope, sent, last)) not in anchors:
+            anchors = (*anchors[:1], *anchors[1:][2 - _ANCHORS :], anchor)
+        self.remove(thread)
+        chain = digest(sent.messages) ^ scope
+        other = digest(sent.messages[:-RECORD], 1) ^ scope if sent.is_text else chain
+        thread.marks = (chain ^ sent.head, other, *anchors)
+        for key in thread.marks:
+            self._threads[key] = thread
+
+    def remove(self, thread: Thread) -> None:
+        for key in thread.marks:
+            if self._threads.get(key) is thread:
+                del self._threads[key]
+
+    @staticmethod
+    def _probes(scope: int, outline: Outline) -> Iterator[tuple[bool, int]]:
+        head, count = outline.head, outline.count
+        stop = max(0, count - _LOOK_BACK)
+        for length in range(count, stop, -1):
+            chain = digest(outline.messages[: length * RECORD]) ^ scope
+            yield False, chain ^ head
+            yield False, chain
+            if _is_reply(outline, length - 1):
+                yield True, _anchor(scope, outline, length - 1)
+        for index in range(min(stop, _LOOK_AHEAD)):
+            if _is_reply(outline, index):
+                yield True, _anchor(scope, outline, index)
+
+    @staticmethod
+    def _is_next(outline: Outline, thread: Thread) -> bool:
+        if outline.count == thread.first_count and thread.open_turns:
+            return False  # The same opening twice at once comes from two clients.
+        return _goes_on(outline, thread, b"")
+
+    def _score(self, outline: Outline, thread: Thread) -> float:
+        likeness = _likeness(outline, thread)
+        longer = outline.count > thread.sent.count and likeness.equal > likeness.different
+        edited = likeness.own >= 2 and likeness.equal * 2 >= likeness.different
+        if not (self._is_next(outline, thread) or edited or (longer and likeness.replies)):
+            return 0
+        return max(0.1, likeness.equal - likeness.different + 0.5 * thread.sent.same_head(outline))
+
+    def _find_text(self, scope: int, outline: Outline, text: bytes) -> Thread | None:
+        """An earlier text may end anywhere in a piece: find its whole pieces, then try each end."""
+        head = outline.head
+        for whole in range(outline.count - 1, max(-1, outline.count - 1 - _LOOK_BACK), -1):
+            stem = outline.messages[: whole * RECORD]
+            if digest(stem, 1) ^ scope not in self._threads:
+                continue
+            piece = text[whole * PIECE : (whole + 1) * PIECE]
+            for end in range(len(piece), 0, -1):
+                thread = self._threads.get(digest(stem + text_record(piece[:end])) ^ scope ^ head)
+                if thread is not None and thread.session.scope == scope:
+                    twin = thread.open_turns and thread.sent.size == outline.size
+                    return None if twin else thread
+        return None
+
+
+def _is_reply(outline: Outline, index: int) -> bool:
+    return kind_at(outline.messages, index) == Kind.REPLY
+
+
+def _anchor(scope: int, outline: Outline, index: int) -> int:
+    return digest(outline.messages[index * RECORD : (index + 1) * RECORD], 2) ^ scope

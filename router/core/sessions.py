@@ -1,0 +1,119 @@
+"""Remembered sessions: each one's home, and the threads that its turns are compared with."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from msgspec import Struct
+
+from router.core.outline import Outline
+
+MAX_THREADS = 32
+_BYTES_PER_THREAD = 1400
+
+
+def scoped_key(scope: int, name: bytes) -> int:
+    """A key that another tenant cannot steer a collision into, as it could with mmh3."""
+    return int.from_bytes(blake2b(name, digest_size=8, salt=scope.to_bytes(8)).digest())
+
+
+class Answer(Struct, frozen=True, array_like=True, gc=False):
+    """A thread's last answered turn."""
+
+    outline: Outline
+    node: str
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(slots=True, eq=False)
+class Thread:
+    key: int
+    session: "Session"
+    label: int
+    """A hash of the client's own name for the thread, or 0."""
+    sent: Outline
+    first_count: int
+    """How many messages its first request had. Strangers may share those, but no later ones."""
+    answer: Answer | None = None
+    open_turns: int = 0
+    marks: tuple[int, ...] = ()
+    version: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    key: int
+    scope: int
+    """A hash of the tenant and the model."""
+    anonymous: bool
+    home: str | None = None
+    threads: list[Thread] = field(default_factory=list)
+    """The most recently used comes last."""
+    weight: int = 0
+    version: int = 0
+
+
+class Sessions:
+    """A bounded table. Sessions seen only once go first, so a flood can't push out the rest."""
+
+    def __init__(self, most: int, most_bytes: int, on_drop: Callable[[Thread], None]) -> None:
+        self.most = most
+        self.most_bytes = most_bytes
+        self._on_drop = on_drop
+        self._once: OrderedDict[int, Session] = OrderedDict()
+        self._regular: OrderedDict[int, Session] = OrderedDict()
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._once) + len(self._regular)
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter([*self._once.values(), *self._regular.values()])
+
+    def get(self, key: int) -> Session | None:
+        return self._regular.get(key) or self._once.get(key)
+
+    def holds(self, thread: Thread) -> bool:
+        return self.get(thread.session.key) is thread.session and thread in thread.session.threads
+
+    def used(self, thread: Thread) -> None:
+        """Adds or refreshes a thread and its session."""
+        session, threads = thread.session, thread.session.threads
+        if not threads or threads[-1] is not thread:
+            if thread in threads:
+                threads.remove(thread)
+            threads.append(thread)
+            if len(threads) > MAX_THREADS:
+                # One-off requests go before conversations.
+                oldest = next((t for t in threads[:-8] if t.sent.count == t.first_count), threads[0])
+                threads.remove(oldest)
+                self._on_drop(oldest)
+
+        key = session.key
+        if key in self._regular:
+            self._regular.move_to_end(key)
+        elif self._once.pop(key, None):
+            self._regular[key] = session
+        else:
+            self._once[key] = session
+        weight = 0
+        for each in threads:
+            weight += _BYTES_PER_THREAD + len(each.sent.messages)
+            weight += len(each.sent.system) + len(each.sent.tools)
+        self._bytes += weight - session.weight
+        session.weight = weight
+        while (len(self) > self.most or self._bytes > self.most_bytes) and len(self) > 1:
+            crowded = len(self._once) > max(1, len(self) // 4) or not self._regular
+            self.drop(next(iter(self._once if crowded else self._regular)))
+
+    def drop(self, key: int) -> bool:
+        session = self._once.pop(key, None) or self._regular.pop(key, None)
+        if session is None:
+            return False
+        self._bytes -= session.weight
+        for thread in session.threads:
+            self._on_drop(thread)
+        session.threads.clear()
+        return True

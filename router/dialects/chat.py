@@ -1,0 +1,64 @@
+"""OpenAI Chat Completions."""
+
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from router.core.ledger import Usage
+from router.core.outline import Outline
+from router.dialects.base import (
+    ABSENT,
+    Body,
+    Dialect,
+    checked,
+    conversation,
+    field_of,
+    settings_digest,
+)
+
+
+class _Body(Body, gc=False):
+    messages: list[Raw] | str | None = None
+    tools: Raw = ABSENT
+    reasoning_effort: Any = None
+    reasoning: Any = None
+    thinking: Any = None
+    chat_template_kwargs: Any = None
+
+
+class CachedTokens(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: CachedTokens | None = None
+
+
+class _Reply(Struct, gc=False):
+    usage: _Usage | None = None
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+class Chat(Dialect):
+    operation = "chat"
+    body_type: ClassVar[type[Body]] = _Body
+    usage_on_request = True
+    usage_marker = b'"prompt_tokens"'
+
+    def outline(self, body: Any) -> tuple[Outline | None, bytes]:
+        effort = body.reasoning_effort or field_of(body.reasoning, "effort")
+        settings = settings_digest(effort, body.thinking, body.chat_template_kwargs)
+        return conversation(settings, body.tools, ABSENT, body.messages), b""
+
+    def usage(self, reply: bytes, so_far: Usage | None) -> Usage | None:
+        usage = _decode_reply(reply).usage
+        if usage is None:
+            return so_far
+        details = usage.prompt_tokens_details
+        cached = details.cached_tokens if details else so_far.cached if so_far else None
+        return checked(usage.prompt_tokens, cached, usage.completion_tokens) or so_far

@@ -1,0 +1,75 @@
+"""Where clients name their session and thread, and the `Prompt` that the core gets."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from router.core.directory import Prompt
+from router.dialects.base import Body, Dialect, field_of
+
+SESSION_HEADERS = (
+    "x-session-affinity",
+    "x-session-id",
+    "session-id",
+    "session_id",
+    "x-claude-code-session-id",
+    "x-opencode-session",
+    "x-opencode-session-id",
+    "x-deepseek-harness-session-id",
+    "x-task-id",
+    "x-smg-routing-key",
+    "x-dynamo-session-id",
+    "x-aibrix-session-key",
+    "thread-id",
+)
+"""In order of precedence. Request and user IDs are not here: they name less or more than that."""
+
+THREAD_HEADERS = ("x-opencode-session-id", "thread-id", "x-claude-code-agent-id")
+
+
+class _UserId(msgspec.Struct):
+    session_id: str
+
+
+def read_prompt(
+    dialect: Dialect,
+    data: bytes,
+    headers: Mapping[str, str],
+    tenant: str = "",
+    session_headers: Sequence[str] = SESSION_HEADERS,
+) -> tuple[Prompt, Body | None]:
+    """`headers` must answer to lower-case names."""
+    body, outline, text = dialect.read(data)
+    prompt = Prompt(outline, "", tenant, _first(headers, session_headers), text=text)
+    prompt.thread_id = _first(headers, THREAD_HEADERS)
+    if body is not None:
+        prompt.model = body.model if isinstance(body.model, str) else ""
+        prompt.session_id = prompt.session_id or _named_in(body)
+        prompt.previous_response_id = dialect.previous_response(body)
+    return prompt, body
+
+
+def _first(headers: Mapping[str, str], names: Sequence[str]) -> str | None:
+    for name in names:
+        if value := headers.get(name):
+            return value
+    return None
+
+
+def _named_in(body: Body) -> str | None:
+    for name in (
+        body.prompt_cache_key,
+        body.session_id,
+        field_of(body.session_params, "session_id"),
+        field_of(body.metadata, "session_id"),
+    ):
+        if isinstance(name, str) and name:
+            return name
+    user = field_of(body.metadata, "user_id")
+    if not isinstance(user, str) or not user:
+        return None
+    try:
+        # Claude Code puts a JSON object here, with the same ID as in its header.
+        return msgspec.json.decode(user, type=_UserId).session_id or user
+    except (msgspec.DecodeError, RecursionError):
+        return user

@@ -1,0 +1,94 @@
+"""Anthropic Messages. Its `input_tokens` leaves out what was read from or written to a cache."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from router.core.ledger import Usage
+from router.core.outline import Outline
+from router.dialects.base import (
+    ABSENT,
+    Body,
+    Dialect,
+    checked,
+    conversation,
+    field_of,
+    settings_digest,
+)
+from router.errors import Refusal
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class _Body(Body, gc=False):
+    messages: list[Raw] | str | None = None
+    system: Raw = ABSENT
+    tools: Raw = ABSENT
+    thinking: Any = None
+    output_config: Any = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+
+class _Message(Struct, gc=False):
+    usage: _Usage | None = None
+
+
+class _Reply(_Message, gc=False):
+    """A message, or an event: `message_start` holds a message, `message_delta` a usage."""
+
+    message: _Message | None = None
+
+
+_decode_reply = msgspec.json.Decoder(_Reply).decode
+
+
+class Messages(Dialect):
+    operation = "chat"
+    body_type = _Body
+    token_marker = b"content_block_delta"
+
+    def outline(self, body: Any) -> tuple[Outline | None, bytes]:
+        settings = settings_digest(
+            field_of(body.thinking, "type"),
+            field_of(body.thinking, "budget_tokens"),
+            field_of(body.output_config, "effort"),
+        )
+        return conversation(settings, body.tools, body.system, body.messages), b""
+
+    def usage(self, reply: bytes, so_far: Usage | None) -> Usage | None:
+        parsed = _decode_reply(reply)
+        usage = (parsed.message or parsed).usage
+        if usage is None:
+            return so_far
+        cached = usage.cache_read_input_tokens
+        if so_far and (usage.input_tokens is None or (cached is None and so_far.cached is not None)):
+            cached = so_far.cached if cached is None else cached
+            return checked(so_far.prompt, cached, usage.output_tokens)
+        if usage.input_tokens is None:
+            return None
+        prompt = usage.input_tokens + (cached or 0) + (usage.cache_creation_input_tokens or 0)
+        return checked(prompt, cached, usage.output_tokens) or so_far
+
+    def error(self, refusal: Refusal) -> dict[str, object]:
+        kind = _ERROR_TYPES.get(refusal.status, "api_error")
+        return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        return b"event: error\n" + super().error_event(refusal)

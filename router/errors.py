@@ -1,0 +1,15 @@
+"""The gateway's own failures."""
+
+
+class SetupError(Exception):
+    """A setting, file or port that the operator must mend. The message is one line."""
+
+
+class Refusal(Exception):
+    """A request that the gateway answers itself, in the shape of the request's dialect."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
