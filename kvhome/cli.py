@@ -13,6 +13,11 @@ COMMANDS = {
     "status": "operate",
     "drain": "operate",
     "undrain": "operate",
+    "doctor": "doctor",
+    "why": "why",
+    "report": "report",
+    "replay": "replay",
+    "tune": "tune",
 }
 """Each command's module in `kvhome.commands`, where a function has the command's name."""
 

@@ -129,7 +129,9 @@ def _assign(tree: Tree, spelled: str, value: Any, origin: str) -> None:
         value = _keys(value, origin)
     section, _, key = name.rpartition(".")
     try:
-        msgspec.convert({section: {key: value}} if section else {key: value}, Settings, strict=False)
+        msgspec.convert(
+            {section: {key: value}} if section else {key: value}, Settings, strict=False
+        )
     except msgspec.ValidationError as error:
         raise SetupError(f"{origin}: bad value for {name}: {error}") from None
     (tree.setdefault(section, {}) if section else tree)[key] = value

@@ -159,8 +159,10 @@ class Dispatcher:
         session = turn.thread.session
         begun = turn.answered or turn.first_token_s is not None
         if not begun and turn.node and turn.route != "home" and session.home == turn.node.name:
-            others = any(t.open_turns or (t.answer and t.answer.node == session.home)
-                         for t in session.threads)
+            others = any(
+                t.open_turns or (t.answer and t.answer.node == session.home)
+                for t in session.threads
+            )
             if not others:
                 session.home = turn.demand.home  # Nothing of it is at the new node.
 
@@ -200,7 +202,11 @@ class Dispatcher:
 
     def _learn(self, turn: Turn, node: Node, usage: Usage, load_s: float, now: float) -> None:
         prompt = turn.prompt
-        if prompt.outline and not prompt.previous_response_id and usage.prompt >= _MEASURABLE_TOKENS:
+        if (
+            prompt.outline
+            and not prompt.previous_response_id
+            and usage.prompt >= _MEASURABLE_TOKENS
+        ):
             sample = max(0.5, prompt.outline.size / usage.prompt)
             known = self._bytes_per_token.get(prompt.model[:256], sample)
             self._bytes_per_token.put(prompt.model[:256], known + 0.1 * (sample - known))

@@ -87,7 +87,9 @@ class Sessions:
             threads.append(thread)
             if len(threads) > MAX_THREADS:
                 # One-off requests go before conversations.
-                oldest = next((t for t in threads[:-8] if t.sent.count == t.first_count), threads[0])
+                oldest = next(
+                    (t for t in threads[:-8] if t.sent.count == t.first_count), threads[0]
+                )
                 threads.remove(oldest)
                 self._on_drop(oldest)
 

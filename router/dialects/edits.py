@@ -49,4 +49,6 @@ def ask_for_usage(data: bytes, body: Body) -> bytes | None:
         return None
     # This one has no effect until usage is asked for, and would then alter every event.
     options.pop("continuous_usage_stats", None)
-    return set_field(data, b"stream_options", body.stream_options, options | {"include_usage": True})
+    return set_field(
+        data, b"stream_options", body.stream_options, options | {"include_usage": True}
+    )

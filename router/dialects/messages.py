@@ -78,7 +78,9 @@ class Messages(Dialect):
         if usage is None:
             return so_far
         cached = usage.cache_read_input_tokens
-        if so_far and (usage.input_tokens is None or (cached is None and so_far.cached is not None)):
+        if so_far and (
+            usage.input_tokens is None or (cached is None and so_far.cached is not None)
+        ):
             cached = so_far.cached if cached is None else cached
             return checked(so_far.prompt, cached, usage.output_tokens)
         if usage.input_tokens is None:

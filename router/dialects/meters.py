@@ -102,8 +102,11 @@ class EventMeter(Meter):
             searched = max(0, len(held) - 2)
             held += data
             end = max(
-                (at + len(mark) for mark in (b"\n\n", b"\n\r\n", b"\r\r")
-                 if (at := held.rfind(mark, searched)) >= 0),
+                (
+                    at + len(mark)
+                    for mark in (b"\n\n", b"\n\r\n", b"\r\r")
+                    if (at := held.rfind(mark, searched)) >= 0
+                ),
                 default=0,
             )
             if not end and len(held) > MAX_EVENT:
