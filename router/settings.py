@@ -2,165 +2,137 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
+
+from router.schema import Amount, Count, HeaderName, Port, Positive, Secret, Section, doc
+from router.weights import Weights
 
 MIB = 1 << 20
 
-Port = Annotated[int, Meta(ge=0, le=65535)]
-Count = Annotated[int, Meta(ge=1)]
-Amount = Annotated[float, Meta(ge=0, le=1e9)]
-Positive = Annotated[float, Meta(gt=0, le=1e9)]
-# Printable ASCII, because it is sent in a header.
-Secret = Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
-HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")]
-
-
-def _doc(text: str) -> Meta:
-    return Meta(description=text)
-
-
-class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A table of the settings file."""
-
 
 class NodeSettings(Section, frozen=True, kw_only=True):
-    url: Annotated[str, _doc("The engine's base URL.")]
+    url: Annotated[str, doc("The engine's base URL.")]
     name: Annotated[
         Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:\[\]-]{0,128}\Z")],
-        _doc("Its name in headers and metrics, and its key on the ring. Default: `host:port`."),
+        doc("Its name in headers and metrics, and its key on the ring. Default: `host:port`."),
     ] = ""
     weight: Annotated[
-        Annotated[float, Meta(ge=0.01, le=100)], _doc("Its share of the ring and of the load.")
+        Annotated[float, Meta(ge=0.01, le=100)], doc("Its share of the ring and of the load.")
     ] = 1.0
-    key: Annotated[Secret | None, _doc("The engine's API key, if not `access.node_key`.")] = None
+    key: Annotated[Secret | None, doc("The engine's API key, if not `access.node_key`.")] = None
     capacity_tokens: Annotated[
-        Count | None, _doc("The size of its KV cache, for an engine that does not report it.")
+        Count | None, doc("The size of its KV cache, for an engine that does not report it.")
     ] = None
 
 
-class Weights(Section, frozen=True, kw_only=True):
-    wait: Annotated[Amount, _doc("Per second of prefill queued on the node.")] = 1.0
-    compute: Annotated[Amount, _doc("Per second of loading or computing this prompt there.")] = 1.0
-    others: Annotated[Amount, _doc("Per second of delay to each request running there.")] = 0.25
-    memory: Annotated[Amount, _doc("Per second of active sessions' cache pushed out.")] = 1.0
-    stickiness_s: Annotated[Amount, _doc("What a move must save before a session makes it.")] = 4.0
-    ring_stickiness_s: Annotated[
-        Amount, _doc("What a new session must save to start away from its place on the ring.")
-    ] = 0.2
-    batch_delay_s: Annotated[
-        Amount, _doc("The delay that one more decoding request adds to each of the others.")
-    ] = 0.5
-    active_s: Annotated[Positive, _doc("How long after a turn its cache counts as active.")] = 300.0
-
-
 class Limits(Section, frozen=True, kw_only=True):
-    body_mib: Annotated[Positive, _doc("Largest request body, also after decompression.")] = 64.0
-    buffered_mib: Annotated[Positive, _doc("Request bodies held in memory, in all.")] = 1024.0
-    in_flight: Annotated[Count, _doc("Requests at the nodes at once; more wait.")] = 10_000
-    queue_length: Annotated[Annotated[int, Meta(ge=0)], _doc("Requests that may wait.")] = 1000
-    queue_wait_s: Annotated[Positive, _doc("How long a request may wait.")] = 30.0
-    sessions: Annotated[Count, _doc("Sessions remembered, and as many response IDs.")] = 200_000
-    sessions_mib: Annotated[Positive, _doc("Memory for the remembered sessions.")] = 384.0
+    body_mib: Annotated[Positive, doc("Largest request body, also after decompression.")] = 64.0
+    buffered_mib: Annotated[Positive, doc("Request bodies held in memory, in all.")] = 1024.0
+    in_flight: Annotated[Count, doc("Requests at the nodes at once; more wait.")] = 10_000
+    queue_length: Annotated[Annotated[int, Meta(ge=0)], doc("Requests that may wait.")] = 1000
+    queue_wait_s: Annotated[Positive, doc("How long a request may wait.")] = 30.0
+    sessions: Annotated[Count, doc("Sessions remembered, and as many response IDs.")] = 200_000
+    sessions_mib: Annotated[Positive, doc("Memory for the remembered sessions.")] = 384.0
 
 
 class Timeouts(Section, frozen=True, kw_only=True):
-    upload_s: Annotated[Positive, _doc("For a client to send its body.")] = 120.0
-    connect_s: Annotated[Positive, _doc("For a node to accept a connection.")] = 3.0
-    first_byte_s: Annotated[Positive, _doc("For a node to begin the body of its reply.")] = 1800.0
-    idle_s: Annotated[Positive, _doc("For a begun reply to go on, and a client to read.")] = 300.0
+    upload_s: Annotated[Positive, doc("For a client to send its body.")] = 120.0
+    connect_s: Annotated[Positive, doc("For a node to accept a connection.")] = 3.0
+    first_byte_s: Annotated[Positive, doc("For a node to begin the body of its reply.")] = 1800.0
+    idle_s: Annotated[Positive, doc("For a begun reply to go on, and a client to read.")] = 300.0
     hold_headers_s: Annotated[
-        Amount, _doc("How long a reply's headers wait for its body, to keep a retry possible.")
+        Amount, doc("How long a reply's headers wait for its body, to keep a retry possible.")
     ] = 1.0
-    pool_s: Annotated[Positive, _doc("For the pool to say what it has, when pricing.")] = 0.05
-    sync_s: Annotated[Amount, _doc("For catching up with the other replicas, per turn.")] = 0.005
-    shutdown_s: Annotated[Amount, _doc("For open requests to finish after SIGTERM.")] = 600.0
+    pool_s: Annotated[Positive, doc("For the pool to say what it has, when pricing.")] = 0.05
+    sync_s: Annotated[Amount, doc("For catching up with the other replicas, per turn.")] = 0.005
+    shutdown_s: Annotated[Amount, doc("For open requests to finish after SIGTERM.")] = 600.0
 
 
 class Health(Section, frozen=True, kw_only=True):
     path: Annotated[
-        Annotated[str, Meta(pattern=r"^/[!-~]*\Z")], _doc("The route that is probed.")
+        Annotated[str, Meta(pattern=r"^/[!-~]*\Z")], doc("The route that is probed.")
     ] = "/health"
-    interval_s: Annotated[Positive, _doc("Between probes, and between reads of metrics.")] = 2.0
-    timeout_s: Annotated[Positive, _doc("For a probe's answer.")] = 3.0
-    probe_failures: Annotated[Count, _doc("Failed probes in a row that take a node out.")] = 2
+    interval_s: Annotated[Positive, doc("Between probes, and between reads of metrics.")] = 2.0
+    timeout_s: Annotated[Positive, doc("For a probe's answer.")] = 3.0
+    probe_failures: Annotated[Count, doc("Failed probes in a row that take a node out.")] = 2
     request_failures: Annotated[
-        Count, _doc("Requests in a row that a node fails and another serves, before it is ejected.")
+        Count, doc("Requests in a row that a node fails and another serves, before it is ejected.")
     ] = 3
-    ejection_s: Annotated[Amount, _doc("The first ejection. Repeats double, to 16 times.")] = 5.0
-    warm_up_s: Annotated[Amount, _doc("Over which a returned node regains its full load.")] = 15.0
+    ejection_s: Annotated[Amount, doc("The first ejection. Repeats double, to 16 times.")] = 5.0
+    warm_up_s: Annotated[Amount, doc("Over which a returned node regains its full load.")] = 15.0
 
 
 class Retries(Section, frozen=True, kw_only=True):
-    attempts: Annotated[Count, _doc("Nodes that one request may reach.")] = 3
+    attempts: Annotated[Count, doc("Nodes that one request may reach.")] = 3
     budget_ratio: Annotated[
-        Amount, _doc("Retries after an error status that each request earns.")
+        Amount, doc("Retries after an error status that each request earns.")
     ] = 0.2
-    budget_per_s: Annotated[Amount, _doc("Such retries that each second earns.")] = 10.0
+    budget_per_s: Annotated[Amount, doc("Such retries that each second earns.")] = 10.0
 
 
 class Access(Section, frozen=True, kw_only=True):
     keys: Annotated[
         dict[str, Secret | list[Secret]],
-        _doc("Each tenant's API key, or list of keys. With none, no key is asked for."),
+        doc("Each tenant's API key, or list of keys. With none, no key is asked for."),
     ] = {}
     tenant_header: Annotated[
-        HeaderName | None, _doc("The header in which a trusted front proxy names the tenant.")
+        HeaderName | None, doc("The header in which a trusted front proxy names the tenant.")
     ] = None
     isolation_secret: Annotated[
-        Secret | None, _doc("Turns cache isolation on: tenants' cache salts are derived from it.")
+        Secret | None, doc("Turns cache isolation on: tenants' cache salts are derived from it.")
     ] = None
-    node_key: Annotated[Secret | None, _doc("The API key sent to the engines.")] = None
-    admin_token: Annotated[Secret | None, _doc("The bearer token of the admin port.")] = None
-    pool_token: Annotated[Secret | None, _doc("The pool's token.")] = None
+    node_key: Annotated[Secret | None, doc("The API key sent to the engines.")] = None
+    admin_token: Annotated[Secret | None, doc("The bearer token of the admin port.")] = None
+    pool_token: Annotated[Secret | None, doc("The pool's token.")] = None
     allow_unauthenticated: Annotated[
-        bool, _doc("Lets the admin port and an embedded pool listen beyond loopback with no token.")
+        bool, doc("Lets the admin port and an embedded pool listen beyond loopback with no token.")
     ] = False
 
 
 class Tls(Section, frozen=True, kw_only=True):
-    cert: Annotated[str | None, _doc("PEM certificate chain; both ports then speak TLS.")] = None
-    key: Annotated[str | None, _doc("Its private key, if in a file of its own.")] = None
-    node_ca: Annotated[str | None, _doc("PEM authorities for `https` nodes.")] = None
+    cert: Annotated[str | None, doc("PEM certificate chain; both ports then speak TLS.")] = None
+    key: Annotated[str | None, doc("Its private key, if in a file of its own.")] = None
+    node_ca: Annotated[str | None, doc("PEM authorities for `https` nodes.")] = None
 
 
 class Settings(Section, frozen=True, kw_only=True):
-    nodes: Annotated[list[str | NodeSettings], _doc("The engines: URLs or tables.")] = []
-    host: Annotated[str, _doc("The data port's address.")] = "127.0.0.1"
-    port: Annotated[Port, _doc("The data port.")] = 8000
-    admin_host: Annotated[str, _doc("The admin port's address.")] = "127.0.0.1"
-    admin_port: Annotated[Port, _doc("The admin port.")] = 8001
-    pool: Annotated[str | None, _doc("`HOST:PORT` of the pool.")] = None
-    pool_dir: Annotated[str | None, _doc("Runs the pool in the gateway, on this folder.")] = None
-    pool_host: Annotated[str, _doc("The embedded pool's address.")] = "127.0.0.1"
-    pool_port: Annotated[Port, _doc("The embedded pool's port.")] = 8002
-    pool_budget_mib: Annotated[Positive, _doc("The embedded pool's size.")] = 10240.0
-    redis: Annotated[str | None, _doc("URL of the Redis or Valkey that replicas share.")] = None
+    nodes: Annotated[list[str | NodeSettings], doc("The engines: URLs or tables.")] = []
+    host: Annotated[str, doc("The data port's address.")] = "127.0.0.1"
+    port: Annotated[Port, doc("The data port.")] = 8000
+    admin_host: Annotated[str, doc("The admin port's address.")] = "127.0.0.1"
+    admin_port: Annotated[Port, doc("The admin port.")] = 8001
+    pool: Annotated[str | None, doc("`HOST:PORT` of the pool.")] = None
+    pool_dir: Annotated[str | None, doc("Runs the pool in the gateway, on this folder.")] = None
+    pool_host: Annotated[str, doc("The embedded pool's address.")] = "127.0.0.1"
+    pool_port: Annotated[Port, doc("The embedded pool's port.")] = 8002
+    pool_budget_mib: Annotated[Positive, doc("The embedded pool's size.")] = 10240.0
+    redis: Annotated[str | None, doc("URL of the Redis or Valkey that replicas share.")] = None
     cluster: Annotated[
         Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")],
-        _doc("Replicas with the same name share state; others may use the same Redis."),
+        doc("Replicas with the same name share state; others may use the same Redis."),
     ] = "default"
     workers: Annotated[
-        Annotated[int, Meta(ge=1, le=64)], _doc("Processes that serve the data port.")
+        Annotated[int, Meta(ge=1, le=64)], doc("Processes that serve the data port.")
     ] = 1
     routes: Annotated[
         list[Annotated[str, Meta(pattern=r"^/[!-~]*\Z")]],
-        _doc("Routes outside `/v1` to pass on, such as `/generate`."),
+        doc("Routes outside `/v1` to pass on, such as `/generate`."),
     ] = []
     session_headers: Annotated[
-        list[HeaderName], _doc("More headers that name a session, tried before the known ones.")
+        list[HeaderName], doc("More headers that name a session, tried before the known ones.")
     ] = []
-    ask_usage: Annotated[bool, _doc("Ask for usage in streams whose client did not.")] = True
+    ask_usage: Annotated[bool, doc("Ask for usage in streams whose client did not.")] = True
     any_model: Annotated[
-        bool, _doc("Send a model that no node lists to any node, instead of answering 404.")
+        bool, doc("Send a model that no node lists to any node, instead of answering 404.")
     ] = False
     worker_routes: Annotated[
-        bool, _doc("Serve other routers' worker routes on the data port too, as admin routes.")
+        bool, doc("Serve other routers' worker routes on the data port too, as admin routes.")
     ] = False
     otlp_endpoint: Annotated[
-        str | None, _doc("Base URL of an OTLP/HTTP receiver. `OTEL_EXPORTER_OTLP_*` works too.")
+        str | None, doc("Base URL of an OTLP/HTTP receiver. `OTEL_EXPORTER_OTLP_*` works too.")
     ] = None
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], _doc("`debug` logs every request.")
+        Literal["debug", "info", "warning", "error"], doc("`debug` logs every request.")
     ] = "info"
     weights: Weights = field(default_factory=Weights)
     limits: Limits = field(default_factory=Limits)

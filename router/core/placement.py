@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from router.core.cluster import Candidates
 from router.core.node import Node
 from router.core.ring import Ring
-from router.settings import Weights
+from router.weights import Weights
 
 PRICE_ALL_UP_TO = 16
 _RING_NEIGHBOURS = 6
