@@ -1,0 +1,76 @@
+"""`python -m loadtest.simulated`: starts simulated nodes to aim a gateway or a load test at."""
+
+import asyncio
+import contextlib
+import signal
+from typing import Any
+
+import click
+import uvloop
+
+from kvpool.errors import PoolError
+from loadtest.simulated import Profile, SimulatedNode
+
+_RATE = click.FloatRange(0, min_open=True)
+_COUNT = click.IntRange(1)
+
+
+@click.command(
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
+    epilog="Example: python -m loadtest.simulated --nodes 4 --port 8101",
+)
+@click.option("--nodes", type=click.IntRange(1, 1024), default=4, help="How many to start.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8101,
+    help="The first one's port; the others follow. 0 takes free ports.",
+)
+@click.option("--pool", metavar="HOST:PORT", help="The pool to save to and load from.")
+@click.option("--pool-token", envvar="KVHOME_POOL_TOKEN", help="The pool's token.")
+@click.option("--seconds", type=_RATE, help="Stop after this long.")
+@click.option("--model", default="simulated", help="The model's name.")
+@click.option("--capacity-tokens", type=_COUNT, default=600_000, help="Each one's KV cache.")
+@click.option("--block-tokens", type=_COUNT, default=64, help="The size of a cached block.")
+@click.option("--prefill-tokens-per-s", type=_RATE, default=24_000, help="Per node.")
+@click.option("--load-tokens-per-s", type=_RATE, default=270_000, help="From the pool.")
+@click.option("--decode-tokens-per-s", type=_RATE, default=60, help="Per request.")
+def simulate(
+    nodes: int,
+    port: int,
+    pool: str | None,
+    pool_token: str | None,
+    seconds: float | None,
+    **profile: Any,
+) -> None:
+    """Start simulated engines on loopback, and print their URLs on one line."""
+    if port + nodes > 65536:
+        raise click.BadParameter(f"{nodes} ports do not fit from {port} on", param_hint="--port")
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with contextlib.AsyncExitStack() as stack:
+            urls = []
+            for index in range(nodes):
+                node = SimulatedNode(
+                    Profile(**profile),
+                    pool=pool,
+                    pool_token=pool_token,
+                    port=port and port + index,
+                    remember=0,
+                )
+                urls.append((await stack.enter_async_context(node)).url)
+            click.echo(" ".join(urls))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), seconds)
+
+    try:
+        uvloop.run(run())
+    except PoolError as error:
+        raise click.ClickException(str(error)) from error
+
+
+if __name__ == "__main__":
+    simulate()
