@@ -1,0 +1,108 @@
+"""A request as raw slices, and the same request with some of them exchanged."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from router.core.outline import Outline
+from router.dialects.base import ABSENT, conversation
+
+
+class Layout(NamedTuple):
+    """The names of a dialect's fields."""
+
+    messages: str
+    system: str = ""
+
+
+LAYOUTS = {
+    "/v1/chat/completions": Layout("messages"),
+    "/v1/messages": Layout("messages", "system"),
+    "/v1/responses": Layout("input", "instructions"),
+}
+
+_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_elements = msgspec.json.Decoder(list[Raw]).decode
+_LONGEST_GAP = 64
+
+
+class System(NamedTuple):
+    field: Raw
+    messages: list[Raw]
+    """The system and developer messages that lead the conversation."""
+
+    def copy(self) -> "System":
+        """A slice would keep the whole request alive."""
+        return System(self.field.copy(), [message.copy() for message in self.messages])
+
+    @property
+    def size(self) -> int:
+        return len(self.field) + sum(map(len, self.messages))
+
+
+NO_SYSTEM = System(ABSENT, [])
+
+
+class Document(NamedTuple):
+    """A prompt's parts. `messages` are counted as in `outline`, from after the system's."""
+
+    tools: Raw
+    system: System
+    messages: list[Raw]
+    outline: Outline
+
+    @classmethod
+    def of(cls, tools: Raw, system: System, messages: list[Raw], settings: int) -> "Document":
+        outline = conversation(settings, tools, system.field, system.messages + messages)
+        assert outline is not None
+        return cls(tools, system, messages, outline)
+
+
+def read(layout: Layout, body: Any, outline: Outline) -> Document | None:
+    """From a dialect's own reading of the request, which saves a second pass over it."""
+    messages = getattr(body, layout.messages)
+    if not isinstance(messages, list) or not outline.messages:
+        return None
+    field = getattr(body, layout.system) if layout.system else ABSENT
+    system = System(field, messages[: outline.offset])
+    return Document(body.tools, system, messages[outline.offset :], outline)
+
+
+def write(layout: Layout, data: bytes, client: Document, repaired: Document) -> bytes:
+    """`data` with the repaired parts. Every other value keeps its bytes and its place."""
+    old = client.system.messages + client.messages
+    new = repaired.system.messages + repaired.messages
+    fields = _around(data, layout.messages, old)
+    if fields is None:
+        fields = dict[str, Any](_fields(data.removeprefix(b"\xef\xbb\xbf")))
+        # A dialect mends what it can't parse, and its slices are then not the client's bytes.
+        own = dict(zip(map(id, old), _elements(fields[layout.messages]), strict=True))
+        new = [own.get(id(message), message) for message in new]
+    fields[layout.messages] = new
+    if repaired.tools is not client.tools:
+        fields["tools"] = repaired.tools
+    if repaired.system.field is not client.system.field:
+        fields[layout.system] = repaired.system.field
+        if not repaired.system.field:
+            del fields[layout.system]
+    return msgspec.json.encode(fields)
+
+
+def _around(data: bytes, name: str, messages: list[Raw]) -> dict[str, Any] | None:
+    """The top-level fields, found without a pass over evenly spaced messages."""
+    start = data.find(bytes(messages[0]))
+    if start < 0:
+        return None
+    end = start + sum(map(len, messages))
+    if len(messages) > 1:
+        after_first = start + len(messages[0])
+        gap = data.find(b"{", after_first, after_first + _LONGEST_GAP) - after_first
+        end += max(0, gap) * (len(messages) - 1)
+    if not data.endswith(bytes(messages[-1]), 0, end):
+        return None
+    try:
+        fields = _fields(data[:start] + data[end:])
+    except msgspec.DecodeError:
+        return None
+    return fields if bytes(fields.get(name, ABSENT)).split() in ([b"[]"], [b"[", b"]"]) else None

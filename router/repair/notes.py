@@ -1,0 +1,56 @@
+"""What a note says, and how it joins a message.
+
+A note is never a message of its own. Templates refuse a late system message, two user messages
+in a row or a user message after a tool's, and some drop earlier reasoning at each user message.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from router.repair.content import Json, content_key, is_result, is_text
+
+_QUOTED_CHARACTERS = 80
+
+
+def date_changed(line: str) -> str:
+    return f"The date in the system prompt is out of date. It now reads:\n{line.strip()}"
+
+
+def lines_changed(old: Sequence[str], new: Sequence[str], after: str) -> str:
+    if old:
+        return "\n".join(
+            ["In the system prompt, this no longer applies:", *old, "It now reads:", *new]
+        )
+    place = f'after "{_opening(after)}"' if after else "at its start"
+    return "\n".join([f"The system prompt now also says, {place}:", *new])
+
+
+def reminder_withdrawn(text: str) -> str:
+    return f'In earlier messages, the reminder that begins "{_opening(text)}" no longer applies.'
+
+
+def note(statements: Iterable[str]) -> str:
+    return "<system-update>\n" + "\n\n".join(dict.fromkeys(statements)) + "\n</system-update>"
+
+
+def _opening(text: str) -> str:
+    return " ".join(text.split())[:_QUOTED_CHARACTERS]
+
+
+def attach(holder: Json, text: str, text_type: str) -> bool:
+    """Ends a user's message or a tool's result with the note. False if it can hold none."""
+    if not (is_result(holder) or holder.get("role") in ("user", "system", "developer")):
+        return False
+    key = content_key(holder)
+    content = holder.get(key)
+    if isinstance(content, str):
+        holder[key] = f"{content}\n\n{text}"
+    elif not isinstance(content, list) or not content:
+        return False
+    elif is_text(content[-1]):
+        content[-1]["text"] += f"\n\n{text}"
+    elif is_result(content[-1]):
+        # An engine would turn text beside the result into a user message, perhaps before it.
+        return attach(content[-1], text, text_type)
+    else:
+        content.append({"type": text_type, "text": text})
+    return True

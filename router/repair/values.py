@@ -1,0 +1,68 @@
+"""Recognises the values that clients write into a line of the system prompt."""
+
+import re
+from enum import Enum, auto
+
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t(?:ember)?)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+_WEEKDAY = r"(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b"
+_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+_DATE = re.compile(
+    rf"(?<![\da-z])(?:{_WEEKDAY},? {{1,2}})?"
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/\d\d"
+    rf"|{_MONTH} {{1,2}}{_DAY}(?:,? \d{{4}})?|{_DAY} (?:of )?{_MONTH}(?:,? \d{{4}})?"
+    rf"|{_MONTH} \d{{4}})(?!\d)(?:,? \(?{_WEEKDAY}\)?)?"
+    r"|\d{4}年\d\d?月\d\d?日(?: ?星期.)?",
+    re.IGNORECASE,
+)
+_TIME = re.compile(r"(?<![\d:])\d\d?:\d\d(?::(\d\d(?:[.,]\d{1,9})?))?(?:\s?[ap]m\b)?", re.I)
+_NOW = re.compile(r"\b(?:current (?:\w+ ){0,3}time|now|timestamp)\b|^\W*time:", re.IGNORECASE)
+_ID = re.compile(
+    r"(?<![0-9a-z])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{8,64}"
+    r"|(?=[a-z]{0,63}\d)[0-9a-z]{12,64})(?![0-9a-z])(?:\.\d+)?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"(?<![0-9a-f])[a-f]*\d[0-9a-f]*(?:[.,]\d+)*")
+_BILLING = "x-anthropic-billing-header:"
+
+
+class Value(Enum):
+    """What two versions of a line differ in."""
+
+    DATE = auto()
+    CLOCK = auto()
+    """The time of the request, or Claude Code's billing header: never meant for the model."""
+    DATE_AND_CLOCK = auto()
+    ID = auto()
+    NUMBER = auto()
+    WORDS = auto()
+
+
+def shape(line: str) -> str:
+    """The line without its values."""
+    if line.startswith(_BILLING):
+        return _BILLING
+    for pattern in (_DATE, _TIME, _ID, _NUMBER):
+        line = pattern.sub("\0", line)
+    return line
+
+
+def difference(old: str, new: str) -> Value:
+    if old.startswith(_BILLING) and new.startswith(_BILLING):
+        return Value.CLOCK
+    other_day = _DATE.findall(old) != _DATE.findall(new)
+    before, after = _DATE.sub("\0", old), _DATE.sub("\0", new)
+    if before == after:
+        return Value.DATE
+    # People write round times, such as a meeting's; a clock has seconds.
+    ticks = any(seconds.strip("0.,") for seconds in _TIME.findall(f"{before} {after}"))
+    before, after = _TIME.sub("\0", before), _TIME.sub("\0", after)
+    if before == after and (ticks or _NOW.search(new)):
+        return Value.DATE_AND_CLOCK if other_day else Value.CLOCK
+    if before == after:
+        return Value.DATE if other_day else Value.NUMBER
+    if _ID.sub("\0", before) == _ID.sub("\0", after):
+        return Value.ID
+    return Value.NUMBER if shape(old) == shape(new) else Value.WORDS
