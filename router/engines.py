@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kvpool.adapter import names as adapter
 from router.core.node import EngineLoad
 
 _MAX_LINE = 16_384
@@ -15,6 +16,22 @@ _LABEL = re.compile(r'[{,] *(\w+)="((?:[^"\\]|\\.)*+)"')
 class Sample(NamedTuple):
     labels: dict[str, str]
     value: float
+
+
+class AdapterReport(NamedTuple):
+    """What the pool's adapter inside vLLM or SGLang says. Counts run from the engine's start."""
+
+    namespace: str
+    reused_tokens: int = 0
+    """Prompt tokens that finished requests did not compute."""
+    pool_tokens: int = 0
+    """The part of them that came from the pool."""
+    loaded_tokens: int = 0
+    load_seconds: float = 0.0
+    pending_saves: int = 0
+    pool_up: bool = True
+    takes_tags: bool = True
+    """False for SGLang, whose storage back end is never told which request it serves."""
 
 
 class _Names(NamedTuple):
@@ -99,6 +116,37 @@ def read_metrics(text: str) -> EngineLoad | None:
         # SGLang shows the counter only after its first request, so its absence means 0.
         work_done=sum(sample.value for sample in samples(text, names.work_done)),
     )
+
+
+def read_adapter(text: str) -> AdapterReport | None:
+    """None if the engine runs without the pool's adapter."""
+    spaces = {s.labels.get("namespace", "") for s in samples(text, adapter.INFO) if s.value}
+    if len(spaces) != 1 or not (namespace := spaces.pop()[:128]):
+        return None
+
+    def total(name: str) -> float:
+        return sum(sample.value for sample in samples(text, name))
+
+    if sglang := engine_of(text) == "sglang":
+        name, label, pool = "sglang:cached_tokens_total", "cache_source", "storage"
+    else:
+        name, label, pool = adapter.REUSED_TOKENS, "source", "pool"
+    reused = list(samples(text, name))
+    return AdapterReport(
+        namespace,
+        reused_tokens=int(sum(value for _, value in reused)),
+        pool_tokens=int(sum(value for labels, value in reused if labels.get(label) == pool)),
+        loaded_tokens=int(total(adapter.LOADED_TOKENS)),
+        load_seconds=total(adapter.LOAD_SECONDS),
+        pending_saves=int(total(adapter.PENDING_SAVES)),
+        pool_up=all(sample.value for sample in samples(text, adapter.POOL_UP)),
+        takes_tags=not sglang,
+    )
+
+
+def tag_header(tag: str) -> tuple[str, str]:
+    """The header that gives a thread's tag to the adapter in vLLM."""
+    return adapter.TAG_HEADER, adapter.TAG_PREFIX + tag
 
 
 def _number(text: str) -> float | None:

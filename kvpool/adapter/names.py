@@ -1,0 +1,26 @@
+"""The adapters' metrics, which appear in the engine's own /metrics, and how a tag reaches them."""
+
+INFO = "kvhome_adapter_info"
+POOL_UP = "kvhome_adapter_pool_up"
+PENDING_SAVES = "kvhome_adapter_pending_saves"
+REUSED_TOKENS = "kvhome_adapter_reused_tokens_total"
+LOADED_TOKENS = "kvhome_adapter_loaded_tokens_total"
+LOAD_SECONDS = "kvhome_adapter_load_seconds_total"
+SAVED_TOKENS = "kvhome_adapter_saved_tokens_total"
+FAILURES = "kvhome_adapter_failures_total"
+
+METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
+    INFO: ("1 for the namespace in which this engine shares KV.", ("namespace",)),
+    POOL_UP: ("Whether the pool answered the latest look-up.", ()),
+    PENDING_SAVES: ("Saves that have not reached the pool yet.", ()),
+    REUSED_TOKENS: ("Prompt tokens that finished requests did not compute.", ("source",)),
+    LOADED_TOKENS: ("Tokens read from the pool.", ()),
+    LOAD_SECONDS: ("Time spent reading them.", ()),
+    SAVED_TOKENS: ("Tokens written to the pool.", ()),
+    FAILURES: ("Loads and saves that were given up.", ("reason",)),
+}
+"""Help text and labels. Names that end in _total are counters, and the rest gauges."""
+
+TAG_HEADER = "x-session-id"
+"""The one header that vLLM hands to a connector on every route without echoing it in the reply."""
+TAG_PREFIX = "kvhome-"
