@@ -5,12 +5,14 @@ The gateway and the simulator both drive this object.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import count
 
 from router.core.cluster import Cluster
 from router.core.directory import Directory, Prompt, StoredResponse
 from router.core.ledger import Route, Split, Usage, split
 from router.core.lru import Lru
 from router.core.node import Node
+from router.core.outline import Outline, digest
 from router.core.placement import (
     Choice,
     Demand,
@@ -20,7 +22,7 @@ from router.core.placement import (
     prefill_seconds,
     resident_tokens,
 )
-from router.core.sessions import Answer, Thread
+from router.core.sessions import Answer, Session, Thread
 from router.errors import Refusal
 from router.settings import MIB, Settings
 
@@ -40,6 +42,7 @@ class Turn:
     previous_tokens: int
     pinned: str | None
     """The node that holds the response which this turn continues."""
+    follows: StoredResponse | None = None
     node: Node | None = None
     route: Route = "new"
     prices: tuple[Price, ...] = ()
@@ -64,6 +67,7 @@ class Dispatcher:
         self._policy = policy or self._placement
         self._bytes_per_token: Lru[str, float] = Lru(256)
         self._head_uses: Lru[int, int] = Lru(10_000)
+        self._errands = count()
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -84,7 +88,26 @@ class Dispatcher:
         demand = self._demand(prompt, thread, follows)
         previous_tokens = thread.answer.prompt_tokens if thread.answer and not follows else 0
         pinned = follows.node if follows else None
-        return Turn(prompt, thread, demand, thread.answer, previous_tokens, pinned)
+        if demand.home is None and demand.head:
+            # Computing a head on one more node is paid once for all who will share it. A named
+            # session is long, so it keeps to the ring, where any gateway finds it.
+            uses = self._head_uses.get(demand.head, 0) + 1
+            self._head_uses.put(demand.head, uses)
+            demand.head_worth = 1 / uses**2 if thread.session.anonymous else 0.0
+        return Turn(prompt, thread, demand, thread.answer, previous_tokens, pinned, follows)
+
+    def revise(self, turn: Turn, outline: Outline) -> None:
+        """The prompt was changed after `begin`, and this is what the node will get."""
+        turn.prompt.outline = outline
+        before, follows = turn.demand, turn.follows
+        turn.demand = self._demand(turn.prompt, turn.thread, follows)
+        turn.demand.head_worth, turn.demand.pooled = before.head_worth, before.pooled
+
+    def errand(self, prompt: Prompt, pinned: str | None = None) -> Turn:
+        """A request that is no turn of a conversation. It is chosen, placed and ended only."""
+        key = digest(next(self._errands).to_bytes(8))
+        thread = Thread(key, Session(key, 0, anonymous=True), 0, Outline(), 0, open_turns=1)
+        return Turn(prompt, thread, Demand(key, 0, thread=key), None, 0, pinned)
 
     def choose(self, turn: Turn, tried: Collection[str] = ()) -> Choice:
         pinned = self.cluster.nodes.get(turn.pinned) if turn.pinned else None
@@ -192,12 +215,6 @@ class Dispatcher:
             demand.head, demand.head_tokens = outline.head ^ session.scope, head_tokens
         if session.home is None:
             demand.begun_elsewhere = outline.opening() < outline.count
-            if demand.head:
-                # Computing a head on one more node is paid once for all who will share it. A
-                # named session is long, so it keeps to the ring, where any gateway finds it.
-                uses = self._head_uses.get(demand.head, 0) + 1
-                self._head_uses.put(demand.head, uses)
-                demand.head_worth = 1 / uses**2 if session.anonymous else 0.0
         return demand
 
     def _learn(self, turn: Turn, node: Node, usage: Usage, load_s: float, now: float) -> None:
