@@ -12,7 +12,7 @@ REMINDER_HINT = b"reminder"
 """A message without these bytes holds no reminder, and is not parsed."""
 
 _OPENING = re.compile(r"<((?:[a-z]{1,20}[-_])?reminder)>")
-_PLACEHOLDER = re.compile(r"[\[<(][^\[\]<>\n]{4,200}[\]>)]")
+_PLACEHOLDER = re.compile(r"[\[<][^\[\]<>\n]{4,200}[\]>]")
 _FOR_ROOM = re.compile(
     r"cleared|pruned|superseded|compacted|truncated|elided|omitted"
     r"|\b(?:old|stale|outdated) (?:tool|result|output)|\bsave (?:context|space|tokens)",

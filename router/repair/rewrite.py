@@ -13,6 +13,7 @@ from router.repair.kept import Kept
 from router.repair.settings import RepairSettings, Rule
 
 _SYSTEM_RULES: frozenset[Rule] = frozenset({"date", "system", "stamp"})
+_LARGEST_SYSTEM = 1 << 20
 _SMALL_SHARE = 0.01
 """An addition below this share of the context is allowed however full the context is."""
 
@@ -61,10 +62,14 @@ def _start(client: Document, terms: Terms) -> Kept:
         client.outline,
         client.outline,
         client.tools.copy() if "tools" in terms.rules else ABSENT,
-        client.system.copy() if terms.rules & _SYSTEM_RULES else NO_SYSTEM,
+        client.system.copy() if _compares_system(client, terms) else NO_SYSTEM,
     )
     _keep_messages(kept, client, 0, terms)
     return kept
+
+
+def _compares_system(client: Document, terms: Terms) -> bool:
+    return bool(terms.rules & _SYSTEM_RULES) and client.system.size <= _LARGEST_SYSTEM
 
 
 def _keep_messages(kept: Kept, client: Document, start: int, terms: Terms) -> None:
@@ -125,6 +130,8 @@ class _Turn:
             raise _Pass
         self._compare_tools()
         self._compare_system()
+        if before.shown.size - outline.size > self.terms.settings.max_added_kib * 1024:
+            raise _Pass  # Known before any of the cut text is searched for secrets.
         _keep_messages(kept, self.client, before.sent.count, self.terms)
         self._compare_messages()
         kept.rules = before.rules | self.mended
@@ -160,7 +167,7 @@ class _Turn:
         changed = self.client.outline.system != before.sent.system
         if not (changed or before.streaks):
             return
-        if not terms.rules & _SYSTEM_RULES:
+        if not _compares_system(self.client, terms):
             raise _Pass
         told, current = before.told or system.lines(before.system), system.lines(self.client.system)
         if not told or not current:

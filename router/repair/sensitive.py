@@ -13,9 +13,7 @@ _ASSIGNED = re.compile(
     rf"(?:{_NAMES})[a-z_]{{0,12}}(?<!tokens)[\"']?(?: ?[:=] ?| is )"
     r"(?:[\"'][^\s\"']{6}|(?=[^\s(\[.]{0,40}\d)[^\s(\[.]{6})"
 )
-_NAMED = re.compile(
-    rf"(?:{_NAMES}|credential|confidential)(?<!\dtoken)(?!s\b(?<=tokens))|\bpin\b|\bkey\b"
-)
+_NAMED = re.compile(r"passw|passphrase|secret|credential|confidential|(?:key|token|\bpin)(?![a-z])")
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{12}|\d(?:[ -]?\d){8}|\w@\w")
 _REDACTED = re.compile(
     r"redact|censor|scrub|masked|sensitive|secret|privacy|\*{3}|x{5}|█|•{3}"
