@@ -77,11 +77,16 @@ def http_url(text: str, what: str) -> URL:
     return url
 
 
+def _is_list(kind: inspect.Type) -> bool:
+    return isinstance(kind.type if isinstance(kind, inspect.Metadata) else kind, inspect.ListType)
+
+
 _FIELDS = dict(fields())
 _SECTIONS = {name.partition(".")[0] for name in _FIELDS if "." in name}
-_LISTS = ("nodes", "routes", "session_headers")
+_LISTS = {name for name, field in _FIELDS.items() if _is_list(field.type)}
 _SHORT_VARIABLES = {
     "KVHOME_NODE": "nodes",
+    "KVHOME_REPAIR": "repair.rules",
     "KVHOME_ADMIN_TOKEN": "access.admin_token",
     "KVHOME_POOL_TOKEN": "access.pool_token",
 }
@@ -101,7 +106,7 @@ def _read(file: Path) -> Tree:
         if name.lower() in _SECTIONS and isinstance(value, dict):
             flat |= {f"{name}.{key}": inner for key, inner in value.items()}
         else:
-            flat[name] = value
+            flat["repair.rules" if name.lower() == "repair" else name] = value
     return flat
 
 

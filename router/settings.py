@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from router.repair.settings import RepairSettings
 from router.schema import Amount, Count, HeaderName, Port, Positive, Secret, Section, doc
 from router.weights import Weights
 
@@ -101,7 +102,7 @@ class Settings(Section, frozen=True, kw_only=True):
     port: Annotated[Port, doc("The data port.")] = 8000
     admin_host: Annotated[str, doc("The admin port's address.")] = "127.0.0.1"
     admin_port: Annotated[Port, doc("The admin port.")] = 8001
-    pool: Annotated[str | None, doc("`HOST:PORT` of the pool.")] = None
+    pool: Annotated[str | None, doc("`HOST:PORT` of the pool; several with commas.")] = None
     pool_dir: Annotated[str | None, doc("Runs the pool in the gateway, on this folder.")] = None
     pool_host: Annotated[str, doc("The embedded pool's address.")] = "127.0.0.1"
     pool_port: Annotated[Port, doc("The embedded pool's port.")] = 8002
@@ -131,6 +132,13 @@ class Settings(Section, frozen=True, kw_only=True):
     otlp_endpoint: Annotated[
         str | None, doc("Base URL of an OTLP/HTTP receiver. `OTEL_EXPORTER_OTLP_*` works too.")
     ] = None
+    record: Annotated[
+        str | None, doc("A file in which to log whole requests, prompts too, for `kvhome why`.")
+    ] = None
+    record_trace: Annotated[
+        str | None, doc("A file in which to log hashes, sizes and times, for `kvhome replay`.")
+    ] = None
+    record_mib: Annotated[Positive, doc("The size at which each of those files stops.")] = 1024.0
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], doc("`debug` logs every request.")
     ] = "info"
@@ -141,3 +149,4 @@ class Settings(Section, frozen=True, kw_only=True):
     retries: Retries = field(default_factory=Retries)
     access: Access = field(default_factory=Access)
     tls: Tls = field(default_factory=Tls)
+    repair: RepairSettings = field(default_factory=RepairSettings)

@@ -31,6 +31,11 @@ class TurnRecord(Struct, tag="turn", gc=False):
     output_tokens: int
     first_token_s: float | None
     duration_s: float
+    cause: str | None = None
+    """Why the client's prompt no longer began with its previous one."""
+    repaired: tuple[str, ...] = ()
+    repair_saved_tokens: int = 0
+    repair_dry_run: bool = False
 
 
 class Incident(Struct, frozen=True, tag="incident"):
