@@ -1,0 +1,1 @@
+"""What a gateway itself costs: beside its peers, and at scale."""

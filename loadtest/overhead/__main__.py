@@ -1,0 +1,83 @@
+"""Measure kvhome's CPU, added latency and memory beside vllm-router, SMG and HAProxy.
+
+Flags after `--` go to `kvhome serve`.
+"""
+
+import json
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from loadtest.overhead.workloads import WORKLOADS, WrongReply
+
+GATEWAYS = ("kvhome", "vllm-router", "smg", "vllm-router-hash", "smg-hash", "haproxy")
+
+
+@click.command(
+    help=__doc__,
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
+    epilog="Example: python -m loadtest.overhead -g kvhome -g smg -w agent -- --workers 2",
+)
+@click.option(
+    "-g", "--gateway", "names", type=click.Choice(GATEWAYS), multiple=True, help="Default: all."
+)
+@click.option(
+    "-w",
+    "--workload",
+    "workloads",
+    type=click.Choice(list(WORKLOADS)),
+    multiple=True,
+    help="Default: all.",
+)
+@click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
+@click.option(
+    "--peers",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=Path.home() / ".cache" / "kvhome" / "peers",
+    show_default="~/.cache/kvhome/peers",
+    help="The peers' virtual environment. It is made if they are not in it.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.argument("kvhome_flags", nargs=-1)
+def main(
+    names: tuple[str, ...],
+    workloads: tuple[str, ...],
+    rounds: int,
+    peers: Path,
+    as_json: bool,
+    kvhome_flags: tuple[str, ...],
+) -> None:
+    try:
+        from loadtest.overhead.compare import compare, tables
+        from loadtest.overhead.programs import Programs
+    except ModuleNotFoundError as error:
+        raise click.ClickException(f"{error}: pip install 'kvhome[load]'") from error
+
+    chosen, workloads = dict.fromkeys(names or GATEWAYS), workloads or tuple(WORKLOADS)
+    if "haproxy" in chosen and not shutil.which("haproxy"):
+        if names:
+            raise click.ClickException("haproxy is not on PATH")
+        click.echo("haproxy is not on PATH, and is left out", err=True)
+        del chosen["haproxy"]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory() as folder, Programs(Path(folder), peers) as programs:
+        try:
+            nodes = programs.upstreams()
+            gateways = {name: programs.gateway(name, nodes, kvhome_flags) for name in chosen}
+            results = compare(
+                gateways, nodes[0], workloads, rounds, lambda step: click.echo(step, err=True)
+            )
+        except (RuntimeError, WrongReply) as error:
+            raise click.ClickException(str(error)) from error
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+    else:
+        Console(width=110).print(*tables(results, workloads))
+
+
+if __name__ == "__main__":
+    main()

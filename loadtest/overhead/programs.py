@@ -1,0 +1,135 @@
+"""Starts gateways and upstreams as processes on loopback, and reads what they use."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import psutil
+
+from loadtest.llama.cluster import KVHOME, Process
+
+PEER_PACKAGES = ("vllm-router==0.1.17", "smg==1.13.0")
+_PEER_COMMANDS = {
+    "vllm-router": "vllm-router",
+    "smg": "smg launch --disable-tokenizer-autoload",
+    "vllm-router-hash": "vllm-router --policy consistent_hash",
+    "smg-hash": "smg launch --disable-tokenizer-autoload --policy consistent_hashing",
+}
+_HAPROXY = """\
+global
+  nbthread 1
+  maxconn 4000
+defaults
+  mode http
+  timeout connect 5s
+  timeout client 60s
+  timeout server 60s
+listen gateway
+  bind 127.0.0.1:{port}
+  balance hdr(x-session-id)
+"""
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        trials = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [trial.getsockname()[1] for trial in trials]
+
+
+def install_peers(venv: Path) -> None:
+    """In an environment of their own, since their pins are not ours."""
+    if all((venv / "bin" / name).exists() for name in ("vllm-router", "smg")):
+        return
+    click.echo(f"Installing {' and '.join(PEER_PACKAGES)} in {venv}", err=True)
+    python = str(venv / "bin" / "python")
+    if uv := shutil.which("uv"):
+        make = [uv, "venv", "-q", "--allow-existing", "--python", sys.executable, str(venv)]
+        install = [uv, "pip", "install", "-q", "--python", python]
+    else:
+        make = [sys.executable, "-m", "venv", str(venv)]
+        install = [python, "-m", "pip", "install", "-q"]
+    if subprocess.call(make) or subprocess.call([*install, *PEER_PACKAGES]):
+        raise click.ClickException(f"could not install the peers in {venv}")
+
+
+@dataclass
+class Program(Process):
+    admin_url: str = ""
+
+    def tree(self) -> list[psutil.Process]:
+        root = psutil.Process(self.popen.pid)
+        return [root, *root.children(recursive=True)]
+
+    def cpu_s(self) -> float:
+        return sum(sum(process.cpu_times()[:4]) for process in self.tree())
+
+    def resident_mib(self) -> float:
+        return float(sum(process.memory_info().rss for process in self.tree()) / (1 << 20))
+
+    def kill(self) -> None:
+        if self.popen.poll() is None:
+            for child in self.tree()[1:]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+        super().kill()
+
+
+class Programs(contextlib.ExitStack):
+    """Kills all that it started when the `with` block ends."""
+
+    def __init__(self, directory: Path, peers: Path | None = None) -> None:
+        super().__init__()
+        self._directory, self._peers = directory, peers
+
+    def upstreams(self, count: int = 1) -> list[str]:
+        ports = free_ports(count)
+        command = [sys.executable, "-m", "loadtest.overhead.upstream", *ports]
+        self.start("upstream", ports[-1], command).wait_for()
+        return [f"http://127.0.0.1:{port}" for port in ports]
+
+    def gateway(self, name: str, nodes: Sequence[str], kvhome_flags: Sequence[str] = ()) -> Program:
+        port, second_port = free_ports(2)
+        if name == "haproxy":
+            return self._haproxy(port, nodes)
+        if name == "kvhome":
+            command = [*KVHOME, "serve", "--port", port, "--admin-port", second_port]
+            command += [word for url in nodes for word in ("--node", url)]
+            program = self.start(name, port, [*command, *kvhome_flags])
+            program.admin_url = f"http://127.0.0.1:{second_port}"
+            return program.wait_for(program.admin_url + "/readyz")
+        assert self._peers is not None
+        install_peers(self._peers)
+        executable, *flags = _PEER_COMMANDS[name].split()
+        command = [self._peers / "bin" / executable, *flags, "--log-level", "error"]
+        command += ["--host", "127.0.0.1", "--port", port, "--worker-urls", *nodes]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", second_port]
+        program = self.start(name, port, command)
+        return program.wait_for(program.url + "/readiness")
+
+    def _haproxy(self, port: int, nodes: Sequence[str]) -> Program:
+        config = self._directory / "haproxy.cfg"
+        servers = (f"  server n{i} {url.removeprefix('http://')}\n" for i, url in enumerate(nodes))
+        config.write_text(_HAPROXY.format(port=port) + "".join(servers))
+        return self.start("haproxy", port, ["haproxy", "-db", "-f", config]).wait_for()
+
+    def start(self, name: str, port: int, command: Sequence[object]) -> Program:
+        log = self._directory / f"{name}-{port}.log"
+        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        with log.open("wb") as file:
+            popen = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=environment | {"HF_HUB_OFFLINE": "1"},
+            )
+        program = Program(popen, port, log)
+        self.callback(program.kill)
+        return program

@@ -1,0 +1,1 @@
+"""Generated traffic of coding agents."""
