@@ -5,6 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from router.core.outline import Outline
+
 Run = tuple[int, int]
 """A segment's ID, and how many of its first tokens a prompt has.
 
@@ -40,6 +42,8 @@ class Request:
     """From the session's start, for traces that have arrival times but no durations."""
     calls_tool: bool = False
     """Whether the reply is a tool call."""
+    outline: Outline | None = None
+    """The parts as a gateway saw them, if the trace has them."""
 
 
 @dataclass(slots=True)
@@ -76,7 +80,7 @@ class Trace:
         for copy in range(1, times):
             for session in self.sessions:
                 requests = [
-                    replace(r, runs=tuple((s + copy * stride, n) for s, n in r.runs))
+                    replace(r, runs=tuple((s + copy * stride, n) for s, n in r.runs), outline=None)
                     for r in session.requests
                 ]
                 sessions.append(replace(session, name=f"{session.name}+{copy}", requests=requests))

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, count
 
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 
 from loadtest.traces.files import Text
 from loadtest.traces.model import InputError, Request, Session, Trace
 from loadtest.traces.tree import PrefixTree
-from router.core.outline import RECORD, Kind, kind_at, parts
+from router.core.outline import RECORD, Kind, digest, kind_at, parts
 from router.trace_format import VERSION, TraceLine
 
 
@@ -96,12 +96,14 @@ def read(files: Iterable[Text]) -> Trace:
         pieces = list(parts(outline.tools + outline.system + outline.messages))
         before = thread.items if line.follows_response else []
         # Equal parts under another tenant, model or settings are different text.
-        salt = int.from_bytes(line.scope.encode()) ^ outline.settings
+        salt = digest(line.scope.encode()) ^ outline.settings
         items = [*before, *(piece.digest ^ salt for piece in pieces)]
         sizes = [0] * len(before) + [max(1, piece.size) for piece in pieces]
         head = line.prompt_tokens * outline.head_size // max(1, outline.size)
         request = Request(line.prompt_tokens, line.output_tokens)
         request.head_tokens = max(0, min(head, line.prompt_tokens))
+        if not (outline.is_text or line.follows_response):  # Those are matched by more than parts.
+            request.outline = structs.replace(outline, settings=salt % 2**64)
         request.thread, request.previous = thread.number, thread.last
         if thread.last is not None and outline.messages:
             last_kind = kind_at(outline.messages, outline.count - 1)

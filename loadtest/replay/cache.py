@@ -1,0 +1,69 @@
+"""A prefix cache that evicts the least recently used tokens, a prompt's tail before its head."""
+
+from collections import OrderedDict
+
+from loadtest.traces import Run
+
+
+class Cache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.held = 0
+        """Tokens that running requests use, which cannot be evicted."""
+        self._used = 0
+        self._tokens: dict[int, int] = {}
+        self._holders: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+
+    def match(self, runs: tuple[Run, ...]) -> int:
+        found = 0
+        for segment, tokens in runs:
+            present = self._tokens.get(segment, 0)
+            if present < tokens:
+                return found + present
+            found += tokens
+        return found
+
+    def has_room(self, runs: tuple[Run, ...], private: int) -> bool:
+        needed = private
+        for segment, tokens in runs:
+            present = self._tokens.get(segment, 0)
+            needed += max(tokens, present) - (present if segment in self._holders else 0)
+        return self.held + needed <= self.capacity
+
+    def hold(self, runs: tuple[Run, ...], private: int = 0) -> None:
+        """Stores a prompt and keeps it, with `private` more tokens, until its `release`."""
+        self.held += private
+        self._used += private
+        for segment, tokens in runs:
+            present = self._tokens.get(segment, 0)
+            holders = self._holders.get(segment, 0)
+            self._holders[segment] = holders + 1
+            if not holders:
+                self._evictable.pop(segment, None)
+                self.held += present
+            if tokens >= present:
+                self._tokens[segment] = tokens
+                self.held += tokens - present
+                self._used += tokens - present
+        while self._used > self.capacity and self._evictable:
+            oldest = next(iter(self._evictable))
+            taken = min(self._tokens[oldest], self._used - self.capacity)
+            self._used -= taken
+            self._tokens[oldest] -= taken
+            if not self._tokens[oldest]:
+                del self._tokens[oldest], self._evictable[oldest]
+
+    def release(self, runs: tuple[Run, ...], private: int = 0) -> None:
+        self.held -= private
+        self._used -= private
+        for segment, _ in reversed(runs):
+            if holders := self._holders.pop(segment) - 1:
+                self._holders[segment] = holders
+            else:
+                self._evictable[segment] = None
+                self.held -= self._tokens[segment]
+
+    def store(self, runs: tuple[Run, ...]) -> None:
+        self.hold(runs)
+        self.release(runs)

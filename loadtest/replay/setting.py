@@ -1,0 +1,67 @@
+"""The conditions of a replay, and the plan that they make of a trace."""
+
+import random
+from dataclasses import dataclass, field, replace
+
+from loadtest.replay import profile, scenario
+from loadtest.replay.profile import Profile
+from loadtest.replay.scenario import Scenario
+from loadtest.traces import InputError, Session, Trace
+
+UNBOUNDED = 10**15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """The defaults are the reference setting."""
+
+    profile: Profile = field(default_factory=lambda: profile.load("glm"))
+    nodes: int = 8
+    scenario: str = scenario.STEADY
+    session_every_s: float = 17.0
+    load: float = 1.0
+    """A factor on the rate at which sessions arrive."""
+    think_cap_s: float = 600.0
+    max_prompt: int = 256_000
+    """Sessions with a prompt of this many tokens or more are left out."""
+    pool: float = 4.0
+    """The pool's size, in multiples of the cluster's cache."""
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    setting: Setting
+    scenario: Scenario
+    block_tokens: int
+    arrivals: list[tuple[float, Session]]
+
+
+def admit(trace: Trace, setting: Setting) -> Trace:
+    """The trace without the sessions that the setting leaves out."""
+    kept = [session for session in trace.sessions if session.largest_prompt < setting.max_prompt]
+    if not kept:
+        raise InputError(
+            f"every session has a prompt of {setting.max_prompt:,} tokens or more;"
+            " raise --max-prompt"
+        )
+    return replace(trace, sessions=kept)
+
+
+def plan(trace: Trace, setting: Setting) -> Plan:
+    sessions = list(trace.sessions)
+    random.Random(setting.seed).shuffle(sessions)
+    starts = [
+        (index * setting.session_every_s if each.start_s is None else each.start_s) / setting.load
+        for index, each in enumerate(sessions)
+    ]
+    happenings = scenario.load(setting.scenario, setting.nodes, max(starts))
+    room = int(setting.profile.capacity_tokens * happenings.smallest_cache)
+    largest = max(sessions, key=lambda session: session.largest_prompt)
+    if largest.largest_prompt > room:
+        raise InputError(
+            f"session {largest.name!r} has a prompt of {largest.largest_prompt:,} tokens, but a"
+            f" node holds {room:,}; leave such sessions out with --max-prompt {room}"
+        )
+    arrivals = zip(map(happenings.with_bursts, starts), sessions, strict=True)
+    return Plan(setting, happenings, trace.block_tokens, sorted(arrivals, key=lambda a: a[0]))
