@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from router.repair.content import Json, content_key, is_result, is_text
 
 _QUOTED_CHARACTERS = 80
+_GO_ON = "Go on with the user's last request."
 
 
 def date_changed(line: str) -> str:
-    return f"The date in the system prompt is out of date. It now reads:\n{line.strip()}"
+    return f"The date has changed. The system prompt now says:\n{line.strip()}"
 
 
 def lines_changed(old: Sequence[str], new: Sequence[str], after: str) -> str:
@@ -37,17 +38,25 @@ def _opening(text: str) -> str:
 
 
 def attach(holder: Json, text: str, text_type: str) -> bool:
-    """Ends a user's message or a tool's result with the note. False if it can hold none."""
-    if not (is_result(holder) or holder.get("role") in ("user", "system", "developer")):
+    """Adds the note to a user's message or a tool's result. False if that can hold none.
+
+    It goes before a user's words, because a model tends to answer whatever it read last.
+    """
+    result = is_result(holder)
+    if not (result or holder.get("role") in ("user", "system", "developer")):
         return False
+    if result:
+        text += f"\n{_GO_ON}"
     key = content_key(holder)
     content = holder.get(key)
     if isinstance(content, str):
-        holder[key] = f"{content}\n\n{text}"
+        holder[key] = f"{content}\n\n{text}" if result else f"{text}\n\n{content}"
     elif not isinstance(content, list) or not content:
         return False
-    elif is_text(content[-1]):
+    elif result and is_text(content[-1]):
         content[-1]["text"] += f"\n\n{text}"
+    elif not result and (words := next(filter(is_text, content), None)):
+        words["text"] = f"{text}\n\n{words['text']}"
     elif is_result(content[-1]):
         # An engine would turn text beside the result into a user message, perhaps before it.
         return attach(content[-1], text, text_type)

@@ -32,7 +32,7 @@ class RepairSettings(Section, frozen=True, kw_only=True):
     ] = None
     context_share: Annotated[
         Annotated[float, Meta(gt=0, le=1)], doc("Of the context, up to which text is put back.")
-    ] = 0.8
+    ] = 0.75
     kept_mib: Annotated[Positive, doc("Memory for kept text, in each process.")] = 256.0
     expiry_s: Annotated[Positive, doc("How long after a thread's last turn it is kept.")] = 3600.0
 

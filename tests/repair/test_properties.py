@@ -153,7 +153,7 @@ def everything_arrives(sent, got):
             assert all(line in known or line.startswith("Now: ") for line in words.splitlines())
             assert [line for line in known if line.startswith("Today's")][-1] in words
         elif kind != "tool" and words != CLEARED:
-            assert shown.startswith(words)
+            assert words in shown
     # The last word on a reminder that the client has dropped is that it no longer applies.
     for mode in ("plan", "build"):
         if f"in {mode} mode" in text(got) and f"in {mode} mode" not in text(sent):

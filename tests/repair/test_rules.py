@@ -74,9 +74,9 @@ def test_a_rule_that_is_not_chosen_does_nothing(talk, rule):
         ("reminder", ["Plan mode is on", "no longer applies"]),
     ],
 )
-def test_the_note_ends_the_last_message(talk, rule, words):
+def test_the_note_comes_before_the_users_last_words(talk, rule, words):
     kind, _, last = prompt(after(talk, EDITS[rule])[1].body)[-1]
-    assert kind == "user" and last.startswith("Go on.\n\n<system-update>")
+    assert kind == "user" and last.endswith("</system-update>\n\nGo on.")
     assert all(word in last for word in words)
 
 

@@ -1,0 +1,1 @@
+"""Measures what repair costs: in the gateway's CPU, and in the model's answers."""

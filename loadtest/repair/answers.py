@@ -1,0 +1,91 @@
+"""Counts how often a model answers by a changed date or instruction, repaired and unrepaired.
+
+Each case is asked three ways: as the client sent it, repaired, and stale (the old text with no
+note), which shows how often the new answer comes by chance.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+import urllib.request
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from loadtest.llama.cluster import Cluster
+from loadtest.repair.cases import Case, Messages, cases
+from router.repair.repairer import Repairer, Request
+from router.repair.settings import RepairSettings
+
+WAYS = ("unrepaired", "repaired", "stale")
+VERDICTS = ("new", "old", "unclear")
+
+_PATH = "/v1/chat/completions"
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def _body(messages: Messages) -> bytes:
+    fields = {"model": "model", "messages": messages, "temperature": 0, "max_tokens": 28}
+    return json.dumps(fields).encode()
+
+
+def bodies(case: Case) -> dict[str, bytes]:
+    """The three requests, in the order that reuses most of the engine's cache."""
+    # The prompts are kept short for the sake of time, so the saving is too small to ask for.
+    repairer = Repairer(RepairSettings(rules=["all"], min_saving_tokens=0), lambda: 0.0)
+    for messages in (case.before, case.after):
+        request = Request(_PATH, _body(messages), {"x-session-id": "case"}, "", "model", 0)
+        repaired = repairer.repair(request)
+    if repaired is None:
+        raise click.ClickException(f"a case of {case.group!r} was not repaired")
+    return {"stale": _body(case.stale), "repaired": repaired.body, "unrepaired": request.body}
+
+
+def _answers(url: str, most: int | None) -> Iterator[dict[str, str]]:
+    for case in islice(cases(), most):
+        for way, body in bodies(case).items():
+            request = urllib.request.Request(
+                url + _PATH, body, {"content-type": "application/json"}
+            )
+            with _DIRECT.open(request, timeout=1800) as reply:
+                answer = json.load(reply)["choices"][0]["message"]["content"] or ""
+            verdict = case.verdict(answer)
+            yield {"group": case.group, "way": way, "verdict": verdict, "answer": answer}
+
+
+@click.command(help=__doc__, epilog="Example: python -m loadtest.repair.answers model.gguf -- -t 4")
+@click.argument(
+    "model", type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+)
+@click.option("--cases", "most", type=click.IntRange(1), help="Stop after this many of the 60.")
+@click.option("--llama-server", default="llama-server", help="The engine's program.")
+@click.option("--json", "as_json", is_flag=True, help="Print each answer instead of the table.")
+@click.argument("engine_flags", nargs=-1)
+def main(
+    model: Path, most: int | None, llama_server: str, as_json: bool, engine_flags: tuple[str, ...]
+) -> None:
+    program = shutil.which(llama_server)
+    if program is None:
+        raise click.ClickException(f"{llama_server} is not on PATH: name it with --llama-server")
+    counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Cluster(Path(directory), os.path.abspath(program)) as cluster,
+    ):
+        engine = cluster.engine(model, "-c", "1024", "-np", "1", *engine_flags)
+        for row in _answers(engine.url, most):
+            counts[row["group"]][row["way"], row["verdict"]] += 1
+            click.echo(json.dumps(row), err=not as_json)
+    if not as_json:
+        click.echo(f"{' / '.join(VERDICTS):32}" + "".join(f"{way:>14}" for way in WAYS))
+        for group, count in counts.items():
+            cells = (" / ".join(str(count[way, verdict]) for verdict in VERDICTS) for way in WAYS)
+            click.echo(f"{group:32}" + "".join(f"{cell:>14}" for cell in cells))
+
+
+if __name__ == "__main__":
+    main()
