@@ -36,6 +36,8 @@ class Request:
     """The model's context length, if the engine reports it."""
     read: tuple[Prompt, Body | None] | None = field(default=None, repr=False)
     """What `read_prompt` made of `body`. Without it, the body is read again."""
+    answered: Outline | None = None
+    """The thread's last answered prompt as an engine got it, through any replica."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -152,6 +154,7 @@ class Repairer:
             text_type="input_text" if layout.messages == "input" else "text",
             bytes_per_token=entry.bytes_per_token,
             context_tokens=settings.context_tokens or request.context_tokens,
+            answered=None if settings.dry_run else request.answered,
         )
         kept, repaired, mended, saved = rewrite(entry.kept, client, terms)
         data = request.body

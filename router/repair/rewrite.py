@@ -29,6 +29,7 @@ class Terms(NamedTuple):
     text_type: str
     bytes_per_token: float
     context_tokens: int | None
+    answered: Outline | None
 
 
 class Outcome(NamedTuple):
@@ -143,9 +144,10 @@ class _Turn:
         note_size = self._add_note()
         document = _render(kept, self.client, self.terms)
         kept.shown = shown = document.outline
-        if shown == outline or not (
-            shown.same_head(before.shown) and shown.continues(before.shown)
-        ):
+        if shown == outline or not _extends(shown, before.shown):
+            raise _Pass
+        # Another replica sent another version. Only the client's is one that all can agree on.
+        if self.terms.answered and not _extends(shown, self.terms.answered):
             raise _Pass
         self._check_bounds()
         # Going back would also undo the earlier repairs, so that is the cost to compare with.
@@ -253,6 +255,10 @@ class _Turn:
         if outline.tools == cached.tools:
             shared = max(shared, size_of(outline.tools) + self.same_system_size)
         return outline.size - size_of(outline.messages[len(cached.messages) :]) - shared
+
+
+def _extends(outline: Outline, earlier: Outline) -> bool:
+    return outline.same_head(earlier) and outline.continues(earlier)
 
 
 def _records(records: bytes) -> list[bytes]:

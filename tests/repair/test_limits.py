@@ -161,6 +161,18 @@ def test_kept_text_is_bounded_and_the_oldest_goes_first():
     assert gateway.send(next_day(talks[0]), thread=0) is None
 
 
+def test_replicas_that_take_turns_lose_the_cache_once_and_not_at_every_turn():
+    replicas, got = [Gateway(), Gateway()], []
+    talk = Conversation().say(FILLER)
+    for turn in range(10):
+        answered = BY_PATH[PATHS["chat"]].read(got[-1])[1] if got else None
+        replica = replicas[turn % 2]
+        replica.send(next_day(talk) if turn == 4 else talk.say("Go on."), answered=answered)
+        got.append(replica.got[-1])
+    assert list(map(grows, got, got[1:])).count(False) == 1
+    assert got[-1] == talk.body()
+
+
 def test_a_stored_response_is_never_repaired():
     gateway = Gateway()
     talk = next_day(begun(gateway, "responses"))
