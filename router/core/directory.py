@@ -5,10 +5,11 @@ from itertools import count
 
 from msgspec import Struct
 
-from router.core import matching
+from router.core import diagnosis, matching
 from router.core.lru import Lru
 from router.core.outline import RECORD, Outline, digest
 from router.core.sessions import Session, Sessions, Thread, scoped_key
+from router.core.verdict import APPEND, FIRST, Verdict
 from router.errors import Refusal
 
 
@@ -24,6 +25,8 @@ class Prompt(Struct, gc=False):
     previous_response_id: str | None = None
     text: bytes = b""
     """A plain-text prompt. It is compared, and never kept."""
+    verdict: Verdict | None = None
+    """Set by `Directory.identify`, unless the body could not be read."""
 
 
 class StoredResponse(Struct, frozen=True, array_like=True, gc=False):
@@ -85,7 +88,13 @@ class Directory:
         elif thread is None:
             thread = self.marks.find(scope, outline, prompt.text)
             thread = thread or _new_thread(self._new_session(scope, prompt), outline, label)
-        if prompt.outline is not None and follows is None:
+        if follows:
+            prompt.verdict = APPEND
+        elif prompt.outline is not None:
+            known = thread.sent is not outline
+            prompt.verdict = (
+                diagnosis.compare(thread.sent, outline, prompt.text) if known else FIRST
+            )
             thread.sent = outline
         self.remember(thread)
         return thread

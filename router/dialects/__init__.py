@@ -7,6 +7,8 @@ from router.dialects.generate import Generate
 from router.dialects.messages import Messages
 from router.dialects.responses import Responses
 
+__all__ = ["BY_PATH", "OTHER", "Dialect", "error_dialect"]
+
 OTHER = Dialect()
 BY_PATH: dict[str, Dialect] = {
     "/v1/chat/completions": Chat(),
