@@ -26,8 +26,8 @@ class Kept:
     tools: Raw
     system: System
     """As first sent, like `tools`."""
-    told: list[str] | None = None
-    """The system prompt's lines as the notes have amended them. None if they never differed."""
+    told: str = ""
+    """The system prompt's lines as the notes have amended them. Empty if they never differed."""
     streaks: dict[str, Streak] = field(default_factory=dict)
     requests: int = 1
     originals: dict[int, Raw] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Kept:
     """Those that have had a part in `shown`."""
 
     def weight(self) -> int:
-        texts = [*(self.told or ()), *self.notes.values(), *self.streaks]
+        texts = [self.told, *self.notes.values(), *self.streaks]
         texts += [streak.line for streak in self.streaks.values()]
         texts += [text for found in self.reminders.values() for text in found]
         # Python may store four bytes a character once a string is not ASCII.

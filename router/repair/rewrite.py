@@ -171,7 +171,8 @@ class _Turn:
             return
         if not _compares_system(self.client, terms):
             raise _Pass
-        told, current = before.told or system.lines(before.system), system.lines(self.client.system)
+        told = before.told.split("\n") if before.told else system.lines(before.system)
+        current = system.lines(self.client.system)
         if not told or not current:
             raise _Pass
         found = system.compare(
@@ -183,7 +184,7 @@ class _Turn:
             second_request=before.requests == 1,
             same_client=self.same_client,
         )
-        self.kept.told, self.kept.streaks = found.told, found.streaks
+        self.kept.told, self.kept.streaks = "\n".join(found.told), found.streaks
         if not found.repairable:
             raise _Pass
         self.statements += found.statements

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from router.repair import content, notes, sensitive, values
@@ -119,10 +121,12 @@ def compare(
 
 def _hunks(old: list[str], new: list[str], most_lines: int) -> list[_Hunk] | None:
     """A diff in linear time, which gives up on moved lines and on many changes."""
-    surplus = Counter(old)
-    surplus.subtract(Counter(new))
+    here = there = sum(takewhile(bool, map(eq, old, new)))
+    same_end = sum(takewhile(bool, map(eq, reversed(old[here:]), reversed(new[there:]))))
+    old, new = old[: len(old) - same_end], new[: len(new) - same_end]
+    surplus = Counter(old[here:])
+    surplus.subtract(new[there:])
     hunks: list[_Hunk] = []
-    here = there = 0
     while here < len(old) or there < len(new):
         if here < len(old) and there < len(new) and old[here] == new[there]:
             here, there = here + 1, there + 1
