@@ -1,0 +1,1 @@
+"""The demo: the real gateway and pool, with simulated nodes and generated agents."""
