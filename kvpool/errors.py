@@ -15,3 +15,11 @@ class GrantGone(PoolError):
 
 class TooManyGrants(PoolError):
     """The table of leases and reservations is full."""
+
+
+class IndexDown(PoolError):
+    """The index is unreachable, full or corrupt."""
+
+
+class StoreError(PoolError):
+    """The store could not be reached, or refused. It says nothing about the stored bytes."""

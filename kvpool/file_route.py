@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from kvpool.access import is_authorized, is_loopback
 from kvpool.checksum import CHUNK_BYTES
 from kvpool.errors import GrantGone, InvalidRequest
-from kvpool.index.grants import MAX_TTL_S
+from kvpool.index import MAX_TTL_S
 from kvpool.service import Service
 from kvpool.stores.directory import Directory, Upload
 from kvpool.v1 import pool_pb2 as pb

@@ -43,16 +43,21 @@ class Service:
         self.Remove = self._rpc(index.remove, frees_bytes=True)
         self.Locate = self._rpc(index.locate)
         self.Stats = self._rpc(index.stats)
+        self.Usage = self._rpc(index.usage)
+        self.Verify = None
 
     async def on_index(self, call: Callable[[], T]) -> T:
         """Runs it on the index's thread: the event loop may be a gateway's."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)
 
     async def collect(self) -> None:
-        await self._delete(await self.on_index(self.index.take_garbage))
+        await self.on_index(self.index.tend)
+        while names := await self.on_index(self.index.garbage):
+            await self._delete(names)
+            await self.on_index(lambda: self.index.collected(names))
 
     async def collect_unknown(self, names: Callable[[], Any]) -> None:
-        await self._delete(await self.on_index(lambda: self.index.unknown(names())))
+        await self._delete(await self.on_index(lambda: self.index.unknown(list(names()))))
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -1,6 +1,7 @@
 """The values that the pool's client takes and returns."""
 
 import hashlib
+import hmac
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,20 +9,30 @@ from typing import NamedTuple
 from kvpool.v1 import pool_pb2 as pb
 
 
+def tenant_salt(isolation_secret: str, tenant: str) -> str:
+    """The `cache_salt` that the gateway sends with a tenant's requests."""
+    return hmac.new(isolation_secret.encode(), tenant.encode(), "sha256").hexdigest()
+
+
+def salt_digest(salt: str) -> str:
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest() if salt else ""
+
+
 @dataclass(frozen=True)
 class Namespace:
-    """KV is shared only where all three are equal."""
+    """KV is shared only where engine, salt and adapter are all equal."""
 
     engine: str
     """The fingerprint of all that makes KV compatible."""
     salt: str = field(default="", repr=False)
     """The tenant's secret. Only a digest of it leaves this process."""
     adapter: str = ""
+    model: str = field(default="", compare=False)
+    """A name for operators to list and purge by."""
 
     def message(self) -> pb.Namespace:
-        salt = self.salt.encode(errors="surrogatepass")
-        tenant = hashlib.sha256(salt).hexdigest() if salt else ""
-        return pb.Namespace(engine=self.engine, tenant=tenant, adapter=self.adapter)
+        tenant, model = salt_digest(self.salt), self.model[:128]
+        return pb.Namespace(engine=self.engine, tenant=tenant, adapter=self.adapter, model=model)
 
     def chain(self, keys: Sequence[bytes]) -> pb.Chain:
         return pb.Chain(namespace=self.message(), keys=keys)

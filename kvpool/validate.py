@@ -1,5 +1,7 @@
 """The contract's limits, checked before a call reaches any index."""
 
+import re
+
 from google.protobuf.message import Message
 
 from kvpool.errors import InvalidRequest
@@ -7,6 +9,7 @@ from kvpool.v1 import pool_pb2 as pb
 
 MAX_CHAIN_KEYS = 65_536
 MAX_MESSAGE_BYTES = 8 << 20
+MAX_BLOB_BYTES = 1 << 37
 
 
 def _need(holds: object, rule: str) -> None:
@@ -17,6 +20,8 @@ def _need(holds: object, rule: str) -> None:
 def validate(request: Message) -> None:
     if isinstance(request, pb.LookupRequest | pb.LeaseRequest | pb.ReserveRequest):
         _need(len(request.chain.keys) <= MAX_CHAIN_KEYS, "a chain has at most 65,536 keys")
+        sizes = set(map(len, request.chain.keys))
+        _need(all(0 < size <= 64 for size in sizes), "a key has 1 to 64 bytes")
         _need(request.chain.namespace.engine, "the namespace needs an engine")
         _need(request.chain.namespace.ByteSize() <= 1024, "a namespace has at most 1,024 bytes")
     if isinstance(request, pb.LeaseRequest | pb.ReserveRequest):
@@ -27,13 +32,16 @@ def validate(request: Message) -> None:
         _need(all(len(c) == 16 for c in request.checksums), "a checksum has 16 bytes")
     if isinstance(request, pb.RemoveRequest):
         _need(request.WhichOneof("what"), "name a blob or a namespace")
+    if isinstance(request, pb.UsageRequest | pb.VerifyRequest):
+        _need(re.fullmatch("[0-9]{0,18}", request.cursor), "that is no cursor of this pool")
 
 
 def _reservation(request: pb.ReserveRequest) -> None:
     keys = set(request.chain.keys)
     _need(len(keys) == len(request.chain.keys), "a chain's keys must differ from each other")
-    _need(keys and all(0 < len(key) <= 64 for key in keys), "a key has 1 to 64 bytes")
+    _need(keys, "a reservation needs a key")
     _need(len(request.parts) <= len(keys), "there are more parts than keys")
     _need(len(request.parts) == 1 or not request.snapshot, "a snapshot has one part")
-    _need(all(part.size_bytes for part in request.parts), "a part cannot be empty")
+    sizes = (part.size_bytes for part in request.parts)
+    _need(all(0 < size <= MAX_BLOB_BYTES for size in sizes), "a part has 1 byte to 128 GiB")
     _need(len(request.tag) <= 128, "a tag has at most 128 characters")

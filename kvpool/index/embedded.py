@@ -5,16 +5,14 @@ import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kvpool.errors import GrantGone, InvalidRequest
+from kvpool.index import MAX_GARBAGE, MAX_KEYS, PAGE
 from kvpool.index.grants import Grant, Grants
 from kvpool.index.tree import Entry, Tree
 from kvpool.v1 import pool_pb2 as pb
-
-MAX_KEYS = 20_000_000
-"""Bounds the index itself, which the byte budget does not when blobs are tiny."""
 
 
 def _match(keys: int, entry: Entry | None) -> pb.Match:
@@ -24,6 +22,8 @@ def _match(keys: int, entry: Entry | None) -> pb.Match:
 
 
 class EmbeddedIndex:
+    threads = 1
+
     def __init__(
         self, path: Path | str, budget_bytes: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -31,7 +31,9 @@ class EmbeddedIndex:
         self._budget = budget_bytes
         self._grants = Grants(clock)
         self._counts: Counter[str] = Counter()
-        self._garbage: list[str] = []
+        self._garbage: dict[str, None] = {}
+        self._dropped: list[str] = []
+        """Garbage, once the open transaction commits."""
         with self._transaction():
             self._make_room(0, spared=set())
 
@@ -44,10 +46,7 @@ class EmbeddedIndex:
             return pb.LeaseResponse(match=_match(count, last))
         with self._transaction():
             self._tree.touch(last)
-        blobs = [
-            pb.Blob(name=entry.name, size_bytes=entry.size, checksum=entry.checksum)
-            for entry in self._tree.path(last, request.skip_keys)
-        ]
+        blobs = [entry.blob for entry in self._tree.path(last, request.skip_keys)]
         grant = self._grants.add(Grant(blobs, last.id), request.ttl_ms)
         return pb.LeaseResponse(match=_match(count, last), grant=grant)
 
@@ -66,7 +65,7 @@ class EmbeddedIndex:
                     self._tree.retag(request.tag, last)
         if not sizes:
             return pb.ReserveResponse(stored_keys=stored)
-        blobs = [pb.Blob(name=secrets.token_hex(16), size_bytes=size) for size in sizes]
+        blobs = [pb.Blob(name=f"{secrets.token_hex(16)}-{n}", size_bytes=n) for n in sizes]
         grant = Grant(blobs, last.id if last else None, request, stored)
         return pb.ReserveResponse(stored_keys=stored, grant=self._grants.add(grant, request.ttl_ms))
 
@@ -103,7 +102,7 @@ class EmbeddedIndex:
             doomed = self._tree.in_space(self._tree.space(request.namespace))
         elif damaged := self._tree.named(request.damaged_blob):
             doomed = self._tree.subtree(damaged)
-            self._counts["damaged"] += 1
+            self._counts["damaged"] += doomed[-1] == damaged
         with self._transaction():
             for entry in doomed:
                 self._drop(entry)
@@ -121,17 +120,30 @@ class EmbeddedIndex:
             **self._counts,
         )
 
+    def usage(self, request: pb.UsageRequest) -> pb.UsageResponse:
+        return self._tree.usage_after(int(request.cursor or 0))
+
+    def blobs(self, cursor: str, count: int) -> tuple[list[pb.Blob], str]:
+        entries = self._tree.entries_after(int(cursor or 0), count)
+        return [e.blob for e in entries], str(entries[-1].id) if len(entries) == count else ""
+
     def granted(self, grant_id: str, *, writing: bool) -> list[pb.Blob]:
         return self._grants.get(grant_id, writing=writing).blobs
 
-    def take_garbage(self) -> list[str]:
+    def tend(self) -> str:
         for grant_id in self._grants.expired():
             self._abandon(grant_id)
             self._counts["expired"] += 1
-        garbage, self._garbage = self._garbage, []
-        return garbage
+        return "embedded"
 
-    def unknown(self, names: Iterable[str]) -> list[str]:
+    def garbage(self) -> list[str]:
+        return list(itertools.islice(self._garbage, PAGE))
+
+    def collected(self, names: Sequence[str]) -> None:
+        for name in names:
+            self._garbage.pop(name, None)
+
+    def unknown(self, names: Sequence[str]) -> list[str]:
         reserved = self._grants.reserved_names()
         return [name for name in names if name not in reserved and not self._tree.named(name)]
 
@@ -140,24 +152,28 @@ class EmbeddedIndex:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
-        totals, garbage = self._tree.totals, len(self._garbage)
+        totals, self._dropped = self._tree.totals, []
         try:
             with self._tree.db:
                 yield
         except BaseException:
             self._tree.totals = totals
-            del self._garbage[garbage:]
             raise
+        self._discard(self._dropped)
+
+    def _discard(self, names: list[str]) -> None:
+        if len(self._garbage) < MAX_GARBAGE:
+            self._garbage |= dict.fromkeys(names)
 
     def _abandon(self, grant_id: str) -> Grant | None:
         grant = self._grants.pop(grant_id)
         if grant and grant.reservation:
-            self._garbage += [blob.name for blob in grant.blobs]
+            self._discard([blob.name for blob in grant.blobs])
         return grant
 
     def _drop(self, leaf: Entry) -> None:
         self._tree.drop_leaf(leaf)
-        self._garbage.append(leaf.name)
+        self._dropped.append(leaf.name)
 
     def _fit(self, sizes: list[int], head: Entry | None) -> list[int]:
         """The leading sizes for which room could be made, without evicting their own head."""
@@ -185,8 +201,10 @@ class EmbeddedIndex:
         space, keys = self._tree.add_space(request.chain.namespace), request.chain.keys
         for position, blob in enumerate(grant.blobs, grant.first_key):
             if twin := self._tree.covering(space, keys[position]):
+                if twin.snapshot:
+                    raise InvalidRequest("blocks cannot extend a snapshot")
                 # Another writer of the same prefix committed first.
-                self._garbage.append(blob.name)
+                self._dropped.append(blob.name)
                 last = twin
             else:
                 tokens = request.parts[position - len(keys)].tokens

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvpool.errors import GrantGone, TooManyGrants
+from kvpool.index import MAX_GRANTS, MAX_TTL_S
 from kvpool.v1 import pool_pb2 as pb
-
-MAX_GRANTS = 4096
-MAX_TTL_S = 900
 
 
 @dataclass

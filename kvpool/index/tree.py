@@ -1,18 +1,16 @@
 """Committed entries as a forest in SQLite. Rows only: the policy is in `embedded`."""
 
 import bisect
-import hashlib
-import json
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvpool.errors import PoolError
+from kvpool.index import MAX_TAGS, PAGE, digest
 from kvpool.v1 import pool_pb2 as pb
 
 FORMAT = 1
-MAX_TAGS = 1_000_000
 
 _SCHEMA = f"""
 BEGIN;
@@ -27,8 +25,9 @@ CREATE INDEX leaves ON entries (used) WHERE children = 0;
 CREATE INDEX by_parent ON entries (parent);
 CREATE INDEX snapshots ON entries (space, last_key) WHERE snapshot;
 CREATE TABLE spaces (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE,
-    engine TEXT NOT NULL, tenant TEXT NOT NULL, adapter TEXT NOT NULL);
-CREATE INDEX by_space ON entries (space);
+    engine TEXT NOT NULL, tenant TEXT NOT NULL, adapter TEXT NOT NULL, model TEXT NOT NULL,
+    entries INTEGER NOT NULL, size INTEGER NOT NULL);
+CREATE INDEX by_space ON entries (space, depth);
 CREATE TABLE keys (space INTEGER, key BLOB, size INTEGER, entry INTEGER,
     PRIMARY KEY (space, key, size, entry)) WITHOUT ROWID;
 CREATE INDEX keys_by_entry ON keys (entry);
@@ -55,16 +54,15 @@ class Entry(NamedTuple):
     last_key: bytes
     space: int
 
+    @property
+    def blob(self) -> pb.Blob:
+        return pb.Blob(name=self.name, size_bytes=self.size, checksum=self.checksum)
+
 
 class Totals(NamedTuple):
     entries: int
     size: int
     keys: int
-
-
-def _digest(namespace: pb.Namespace) -> bytes:
-    fields = [namespace.engine, namespace.tenant, namespace.adapter]
-    return hashlib.sha256(json.dumps(fields).encode()).digest()
 
 
 class Tree:
@@ -100,13 +98,14 @@ class Tree:
 
     def space(self, namespace: pb.Namespace) -> int | None:
         space: int | None = self._value(
-            "SELECT id FROM spaces WHERE digest = ?", _digest(namespace)
+            "SELECT id FROM spaces WHERE digest = ?", digest(namespace)
         )
         return space
 
     def add_space(self, namespace: pb.Namespace) -> int:
-        row = (_digest(namespace), namespace.engine, namespace.tenant, namespace.adapter)
-        self.db.execute("INSERT OR IGNORE INTO spaces VALUES (NULL, ?, ?, ?, ?)", row)
+        row = (namespace.engine, namespace.tenant, namespace.adapter, namespace.model)
+        sql = "INSERT OR IGNORE INTO spaces VALUES (NULL, ?, ?, ?, ?, ?, 0, 0)"
+        self.db.execute(sql, (digest(namespace), *row))
         return self.space(namespace) or 0
 
     def get(self, entry_id: int | None) -> Entry | None:
@@ -138,16 +137,33 @@ class Tree:
         )
 
     def subtree(self, entry: Entry) -> list[Entry]:
-        """The entry and all that hang from it, tails first."""
+        """A page of the entry and all that hang from it, tails first."""
         return self._entries(
             """WITH RECURSIVE below AS (SELECT * FROM entries WHERE id = ? UNION ALL
                SELECT e.* FROM entries e JOIN below ON e.parent = below.id)
-               SELECT * FROM below ORDER BY depth DESC""",
+               SELECT * FROM below ORDER BY depth DESC LIMIT ?""",
             entry.id,
+            PAGE,
         )
 
     def in_space(self, space: int | None) -> list[Entry]:
-        return self._entries("SELECT * FROM entries WHERE space = ? ORDER BY depth DESC", space)
+        """A page of its entries, tails first."""
+        sql = "SELECT * FROM entries WHERE space = ? ORDER BY depth DESC LIMIT ?"
+        return self._entries(sql, space, PAGE)
+
+    def entries_after(self, entry_id: int, count: int) -> list[Entry]:
+        sql = "SELECT * FROM entries WHERE id > ? ORDER BY id LIMIT ?"
+        return self._entries(sql, entry_id, count)
+
+    def usage_after(self, space: int) -> pb.UsageResponse:
+        reply = pb.UsageResponse()
+        sql = "SELECT * FROM spaces WHERE id > ? ORDER BY id LIMIT ?"
+        for row in self.db.execute(sql, (space, PAGE)):
+            space, _, engine, tenant, adapter, model, entries, size = row
+            namespace = pb.Namespace(engine=engine, tenant=tenant, adapter=adapter, model=model)
+            reply.namespaces.add(namespace=namespace, entries=entries, size_bytes=size)
+        reply.cursor = str(space) if len(reply.namespaces) == PAGE else ""
+        return reply
 
     def snapshots_ending_at(self, space: int, keys: Sequence[bytes]) -> list[Entry]:
         sql = "SELECT * FROM entries WHERE snapshot AND space = ? AND last_key = ?"
@@ -192,7 +208,7 @@ class Tree:
         rows = ((space, key, entry.size, entry.id) for key in keys)
         self.db.executemany("INSERT INTO keys VALUES (?, ?, ?, ?)", rows)
         self.db.execute("UPDATE entries SET children = children + 1 WHERE id = ?", (entry.parent,))
-        self._count(1, entry.size, len(keys))
+        self._count(space, 1, entry.size, len(keys))
         return entry
 
     def drop_leaf(self, entry: Entry) -> None:
@@ -210,9 +226,11 @@ class Tree:
                 "UPDATE entries SET children = children - 1, used = max(used, ?) WHERE id = ?",
                 (entry.used, entry.parent),
             )
-        self._count(-1, -entry.size, -keys)
+        self._count(entry.space, -1, -entry.size, -keys)
 
-    def _count(self, entries: int, size: int, keys: int) -> None:
+    def _count(self, space: int, entries: int, size: int, keys: int) -> None:
+        sql = "UPDATE spaces SET entries = entries + ?, size = size + ? WHERE id = ?"
+        self.db.execute(sql, (entries, size, space))
         old = self.totals
         self.totals = Totals(old.entries + entries, old.size + size, old.keys + keys)
 

@@ -14,7 +14,7 @@ from kvpool.v1 import pool_pb2 as pb
 PRESENT, ABSENT = b"\1", b"\0"
 """In a download, one of these comes before each blob. ABSENT ends the download."""
 
-_NAME = re.compile("[0-9a-f]{32}")
+_NAME = re.compile("[0-9a-f]{32}-[0-9]{1,12}")
 
 
 class Directory:

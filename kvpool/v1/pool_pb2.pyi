@@ -9,14 +9,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Namespace(_message.Message):
-    __slots__ = ("engine", "tenant", "adapter")
+    __slots__ = ("engine", "tenant", "adapter", "model")
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     engine: str
     tenant: str
     adapter: str
-    def __init__(self, engine: _Optional[str] = ..., tenant: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, engine: _Optional[str] = ..., tenant: _Optional[str] = ..., adapter: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Chain(_message.Message):
     __slots__ = ("namespace", "keys")
@@ -181,7 +183,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsResponse(_message.Message):
-    __slots__ = ("entries", "used_bytes", "reserved_bytes", "budget_bytes", "saves", "saved_bytes", "loads", "loaded_bytes", "evictions", "damaged", "expired")
+    __slots__ = ("entries", "used_bytes", "reserved_bytes", "budget_bytes", "saves", "saved_bytes", "loads", "loaded_bytes", "evictions", "damaged", "expired", "store")
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +195,7 @@ class StatsResponse(_message.Message):
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_FIELD_NUMBER: _ClassVar[int]
     EXPIRED_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     entries: int
     used_bytes: int
     reserved_bytes: int
@@ -204,4 +207,51 @@ class StatsResponse(_message.Message):
     evictions: int
     damaged: int
     expired: int
-    def __init__(self, entries: _Optional[int] = ..., used_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., budget_bytes: _Optional[int] = ..., saves: _Optional[int] = ..., saved_bytes: _Optional[int] = ..., loads: _Optional[int] = ..., loaded_bytes: _Optional[int] = ..., evictions: _Optional[int] = ..., damaged: _Optional[int] = ..., expired: _Optional[int] = ...) -> None: ...
+    store: str
+    def __init__(self, entries: _Optional[int] = ..., used_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., budget_bytes: _Optional[int] = ..., saves: _Optional[int] = ..., saved_bytes: _Optional[int] = ..., loads: _Optional[int] = ..., loaded_bytes: _Optional[int] = ..., evictions: _Optional[int] = ..., damaged: _Optional[int] = ..., expired: _Optional[int] = ..., store: _Optional[str] = ...) -> None: ...
+
+class UsageRequest(_message.Message):
+    __slots__ = ("cursor",)
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    cursor: str
+    def __init__(self, cursor: _Optional[str] = ...) -> None: ...
+
+class NamespaceUsage(_message.Message):
+    __slots__ = ("namespace", "entries", "size_bytes")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    namespace: Namespace
+    entries: int
+    size_bytes: int
+    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., entries: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class UsageResponse(_message.Message):
+    __slots__ = ("namespaces", "cursor")
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    namespaces: _containers.RepeatedCompositeFieldContainer[NamespaceUsage]
+    cursor: str
+    def __init__(self, namespaces: _Optional[_Iterable[_Union[NamespaceUsage, _Mapping]]] = ..., cursor: _Optional[str] = ...) -> None: ...
+
+class VerifyRequest(_message.Message):
+    __slots__ = ("cursor", "quick")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    QUICK_FIELD_NUMBER: _ClassVar[int]
+    cursor: str
+    quick: bool
+    def __init__(self, cursor: _Optional[str] = ..., quick: bool = ...) -> None: ...
+
+class VerifyResponse(_message.Message):
+    __slots__ = ("checked", "checked_bytes", "damaged", "dropped", "cursor")
+    CHECKED_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    checked: int
+    checked_bytes: int
+    damaged: int
+    dropped: int
+    cursor: str
+    def __init__(self, checked: _Optional[int] = ..., checked_bytes: _Optional[int] = ..., damaged: _Optional[int] = ..., dropped: _Optional[int] = ..., cursor: _Optional[str] = ...) -> None: ...

@@ -77,13 +77,23 @@ class PoolServiceStub(object):
                 request_serializer=kvpool_dot_v1_dot_pool__pb2.StatsRequest.SerializeToString,
                 response_deserializer=kvpool_dot_v1_dot_pool__pb2.StatsResponse.FromString,
                 _registered_method=True)
+        self.Usage = channel.unary_unary(
+                '/kvpool.v1.PoolService/Usage',
+                request_serializer=kvpool_dot_v1_dot_pool__pb2.UsageRequest.SerializeToString,
+                response_deserializer=kvpool_dot_v1_dot_pool__pb2.UsageResponse.FromString,
+                _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/kvpool.v1.PoolService/Verify',
+                request_serializer=kvpool_dot_v1_dot_pool__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=kvpool_dot_v1_dot_pool__pb2.VerifyResponse.FromString,
+                _registered_method=True)
 
 
 class PoolServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Lookup(self, request, context):
-        """Finds the longest stored prefix of a chain.
+        """Finds the longest stored prefix of a chain. The chain may leave keys out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,6 +147,20 @@ class PoolServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Usage(self, request, context):
+        """Lists the namespaces, a page at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Checks a page of entries against the store, and drops those that fail.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PoolServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +203,16 @@ def add_PoolServiceServicer_to_server(servicer, server):
                     servicer.Stats,
                     request_deserializer=kvpool_dot_v1_dot_pool__pb2.StatsRequest.FromString,
                     response_serializer=kvpool_dot_v1_dot_pool__pb2.StatsResponse.SerializeToString,
+            ),
+            'Usage': grpc.unary_unary_rpc_method_handler(
+                    servicer.Usage,
+                    request_deserializer=kvpool_dot_v1_dot_pool__pb2.UsageRequest.FromString,
+                    response_serializer=kvpool_dot_v1_dot_pool__pb2.UsageResponse.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=kvpool_dot_v1_dot_pool__pb2.VerifyRequest.FromString,
+                    response_serializer=kvpool_dot_v1_dot_pool__pb2.VerifyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -397,6 +431,60 @@ class PoolService(object):
             '/kvpool.v1.PoolService/Stats',
             kvpool_dot_v1_dot_pool__pb2.StatsRequest.SerializeToString,
             kvpool_dot_v1_dot_pool__pb2.StatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Usage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvpool.v1.PoolService/Usage',
+            kvpool_dot_v1_dot_pool__pb2.UsageRequest.SerializeToString,
+            kvpool_dot_v1_dot_pool__pb2.UsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvpool.v1.PoolService/Verify',
+            kvpool_dot_v1_dot_pool__pb2.VerifyRequest.SerializeToString,
+            kvpool_dot_v1_dot_pool__pb2.VerifyResponse.FromString,
             options,
             channel_credentials,
             insecure,
