@@ -30,6 +30,9 @@ class Body(Struct, gc=False):
     metadata: Any = None
     session_id: Any = None
     session_params: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
 
 
 class Dialect:

@@ -69,6 +69,12 @@ def read(layout: Layout, body: Any, outline: Outline) -> Document | None:
     return Document(body.tools, system, messages[outline.offset :], outline)
 
 
+def output_tokens(body: Any) -> int:
+    """The limit that the request sets on its reply, or 0."""
+    limits = (body.max_completion_tokens, body.max_output_tokens, body.max_tokens)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
+
+
 def write(layout: Layout, data: bytes, client: Document, repaired: Document) -> bytes:
     """`data` with the repaired parts. Every other value keeps its bytes and its place."""
     old = client.system.messages + client.messages

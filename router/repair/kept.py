@@ -26,6 +26,8 @@ class Kept:
     tools: Raw
     system: System
     """As first sent, like `tools`."""
+    first_count: int
+    """How many messages the thread began with."""
     told: str = ""
     """The system prompt's lines as the notes have amended them. Empty if they never differed."""
     streaks: dict[str, Streak] = field(default_factory=dict)

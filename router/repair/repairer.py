@@ -46,6 +46,8 @@ class Repaired:
     """What to send: in a dry run, the client's own bytes."""
     outline: Outline
     """Of `body`."""
+    original: Outline
+    """Of the client's request."""
     rules: tuple[Rule, ...]
     """Every rule that has a part in the prompt, from this turn or an earlier one."""
     mended: tuple[Rule, ...]
@@ -154,6 +156,7 @@ class Repairer:
             text_type="input_text" if layout.messages == "input" else "text",
             bytes_per_token=entry.bytes_per_token,
             context_tokens=settings.context_tokens or request.context_tokens,
+            output_tokens=document.output_tokens(body),
             answered=None if settings.dry_run else request.answered,
         )
         kept, repaired, mended, saved = rewrite(entry.kept, client, terms)
@@ -166,6 +169,7 @@ class Repairer:
         return Repaired(
             data,
             client.outline if settings.dry_run else repaired.outline,
+            client.outline,
             rules=tuple(rule for rule in RULES if rule in kept.rules),
             mended=tuple(rule for rule in RULES if rule in mended),
             saved_bytes=saved,

@@ -29,6 +29,8 @@ class Terms(NamedTuple):
     text_type: str
     bytes_per_token: float
     context_tokens: int | None
+    output_tokens: int
+    """The most that the client allows the reply, or 0."""
     answered: Outline | None
 
 
@@ -49,13 +51,22 @@ def rewrite(before: Kept | None, client: Document, terms: Terms) -> Outcome:
     if before is None:
         return Outcome(_start(client, terms))
     if client.outline == before.sent:
+        if not terms.warm:
+            return Outcome(_start_anew(before, client, terms))
         return Outcome(before, _render(before, client, terms) if before.rules else None)
     turn = _Turn(before, client, terms)
     try:
         return turn.outcome()
     except _Pass:
-        kept = _start(client, terms)
-        return Outcome(replace(kept, streaks=turn.kept.streaks, requests=turn.kept.requests))
+        return Outcome(_start_anew(turn.kept, client, terms))
+
+
+def _start_anew(last: Kept, client: Document, terms: Terms) -> Kept:
+    """What was learned about the client outlasts the text."""
+    kept = _start(client, terms)
+    kept.streaks, kept.requests = last.streaks, last.requests
+    kept.first_count = min(last.first_count, kept.first_count)
+    return kept
 
 
 def _start(client: Document, terms: Terms) -> Kept:
@@ -64,6 +75,7 @@ def _start(client: Document, terms: Terms) -> Kept:
         client.outline,
         client.tools.copy() if "tools" in terms.rules else ABSENT,
         client.system.copy() if _compares_system(client, terms) else NO_SYSTEM,
+        client.outline.count,
     )
     _keep_messages(kept, client, 0, terms)
     return kept
@@ -104,6 +116,15 @@ def _render(kept: Kept, client: Document, terms: Terms) -> Document:
     )
 
 
+def _has_own_history(kept: Kept) -> bool:
+    """Strangers may open alike, examples and all, but differ in replies and tools' results."""
+    kinds = (kind_at(kept.sent.messages, index) for index in range(kept.sent.count))
+    return any(
+        kind == Kind.RESULT or (kind == Kind.REPLY and index >= kept.first_count)
+        for index, kind in enumerate(kinds)
+    )
+
+
 class _Turn:
     """One request's comparison with the one before. It changes only its own copy of `Kept`."""
 
@@ -122,8 +143,7 @@ class _Turn:
         self.mended: set[Rule] = set()
         self.statements: list[str] = []
         self.same_system_size = 0
-        # Strangers may send the same opening, but not the same reply of the model.
-        self.same_client = terms.named or before.sent.opening() < before.sent.count
+        self.same_client = terms.named or _has_own_history(before)
 
     def outcome(self) -> Outcome:
         before, kept, outline = self.before, self.kept, self.client.outline
@@ -243,10 +263,13 @@ class _Turn:
         added = kept.shown.size - kept.sent.size
         if len(kept.notes) > settings.max_notes or added > settings.max_added_kib * 1024:
             raise _Pass
-        if terms.context_tokens:
-            context = terms.context_tokens * terms.bytes_per_token
-            share = settings.context_share if added > _SMALL_SHARE * context else 1
-            if added > 0 and kept.shown.size > share * context:
+        if added > 0 and (context := terms.context_tokens):
+            room: float = context
+            if added > _SMALL_SHARE * context * terms.bytes_per_token:
+                # A limit near the whole context only says "as long as it takes".
+                reply = min(terms.output_tokens, context // 2)
+                room = min(settings.context_share * context, context - reply)
+            if kept.shown.size > room * terms.bytes_per_token:
                 raise _Pass
 
     def _reread(self, cached: Outline) -> int:

@@ -67,7 +67,7 @@ def compare(
     second_request: bool,
     same_client: bool,
 ) -> Comparison:
-    """Without `same_client`, the texts may be two strangers', and only dates and times are safe."""
+    """Without `same_client`, the texts may be two strangers', and only today's date is safe."""
     hunks = _hunks(told, current, most_lines)
     if hunks is None:
         return Comparison(current, repairable=False)
@@ -93,6 +93,8 @@ def compare(
                 stamp = same_client and length >= needed and not sensitive.names_credential(line)
             else:
                 stamp = value in (Value.CLOCK, Value.DATE_AND_CLOCK)
+            if value is Value.DATE and not (same_client or values.is_about_today(line)):
+                result.repairable = False
             if "date" in rules and value in (Value.DATE, Value.DATE_AND_CLOCK):
                 result.rules.add("date")
                 result.statements.append(notes.date_changed(line))

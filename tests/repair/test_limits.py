@@ -102,11 +102,12 @@ def test_a_small_saving_is_not_worth_a_repair():
     assert gateway.send(next_day(talk))
 
 
-def test_a_lost_cache_ends_the_repairs_but_a_retry_does_not():
+@pytest.mark.parametrize("in_a_retry", [False, True])
+def test_a_lost_cache_ends_the_repairs(in_a_retry):
     gateway = Gateway()
     talk = next_day(begun(gateway))
-    assert gateway.send(talk).body == gateway.send(talk, warm=False).body
-    assert gateway.send(talk.say("Later."), warm=False) is None
+    assert gateway.send(talk)
+    assert gateway.send(talk if in_a_retry else talk.say("Later."), warm=False) is None
     assert gateway.send(talk.say("Later still.")) is None
 
 
@@ -129,6 +130,18 @@ def test_results_are_put_back_only_while_the_context_has_room(bytes_per_token, f
     gateway.repairer.answered("", 1, len(talk.body()) // bytes_per_token)
     assert bool(gateway.send(pruned(talk), context_tokens=4000)) == fits
     assert gateway.send(talk.say(FILLER * 4), context_tokens=4000) is None
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "max_output_tokens"])
+@pytest.mark.parametrize(
+    ("limit", "context", "fits"),
+    [(500, 3600, True), (1700, 3600, False), (10**6, 6000, True), ("many", 3600, True)],
+)
+def test_the_reply_keeps_its_room(name, limit, context, fits):
+    gateway = Gateway()
+    talk = pruned(begun(gateway))
+    body = json.dumps(talk.fields() | {"max_tokens": None, name: limit}).encode()
+    assert bool(gateway.send(talk, body, context_tokens=context)) == fits
 
 
 def test_after_a_refusal_a_retry_is_the_original_and_after_two_all_are():

@@ -231,12 +231,26 @@ def test_code_that_speaks_of_tokens_is_no_secret(talk):
     assert after(talk, EDITS["pruned"])[1].rules == ("pruned",)
 
 
-def test_strangers_with_the_same_opening_do_not_get_each_others_text():
-    gateway = Gateway()
-    alice, bob = (Conversation().say(FILLER) for _ in range(2))
-    alice.system[2], bob.system[2] = "The user is Alice.", "The user is Bob."
-    gateway.send(alice, headers={})
-    assert gateway.send(bob.say("Who am I?"), headers={}) is None
+@pytest.mark.parametrize("examples", [0, 2])
+@pytest.mark.parametrize(
+    "lines", [("The user is Alice.", "The user is Bob."), ("Born 1990-01-02.", "Born 1985-06-07.")]
+)
+def test_strangers_with_the_same_opening_do_not_get_each_others_text(lines, examples):
+    gateway, alice, bob = Gateway(), Conversation(), Conversation()
+    for talk, talk.system[2] in zip((alice, bob), lines, strict=True):
+        for _ in range(examples):
+            talk.say("An example.")
+        gateway.send(talk.say(FILLER), headers={})
+    assert gateway.send(alice.say("Who am I?"), headers={}) is None
+
+
+@pytest.mark.parametrize(("rule", "replies"), [("date", 0), ("system", 1)])
+def test_with_no_session_id_only_todays_date_needs_no_history(rule, replies):
+    gateway, talk = Gateway(), Conversation()
+    for _ in range(1 + replies):
+        gateway.send(talk.say(FILLER), headers={})
+    EDITS[rule](talk)
+    assert gateway.send(talk.say("Go on."), headers={}).rules == (rule,)
 
 
 def test_a_prefilled_reply_stays_last_and_whole():
