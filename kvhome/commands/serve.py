@@ -1,0 +1,100 @@
+"""`kvhome serve`: the gateway."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvhome.commands.other_routers import translate
+
+_SETTING_OF = {
+    "admin_token": "access.admin_token",
+    "pool_token": "access.pool_token",
+    "allow_unauthenticated": "access.allow_unauthenticated",
+    "tls_cert": "tls.cert",
+    "tls_key": "tls.key",
+    "repair": "repair.rules",
+    "repair_dry_run": "repair.dry_run",
+}
+
+
+class _Serve(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, translate(args))
+
+
+@click.command(
+    cls=_Serve,
+    epilog="Example: kvhome serve --node http://gpu-1:8000 --node http://gpu-2:8000",
+)
+@click.option("--node", "nodes", metavar="URL", multiple=True, help="An engine. Repeat for more.")
+@click.option("--host", help="Address of the data port.  [default: 127.0.0.1]")
+@click.option("--port", type=int, help="The data port.  [default: 8000]")
+@click.option("--admin-host", help="Address of the admin port.  [default: 127.0.0.1]")
+@click.option("--admin-port", type=int, help="The admin port.  [default: 8001]")
+@click.option("--admin-token", help="Bearer token of the admin port.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar="KVHOME_CONFIG",
+    help="A TOML file of settings. SIGHUP reads it again.",
+)
+@click.option("--pool", metavar="HOST:PORT", help="The pool; several with commas.")
+@click.option("--pool-dir", metavar="PATH", help="Run the pool in the gateway, on this folder.")
+@click.option("--pool-port", type=int, help="That pool's port.  [default: 8002]")
+@click.option("--pool-token", help="The pool's token.")
+@click.option("--redis", metavar="URL", help="The Redis or Valkey that replicas share.")
+@click.option("--workers", type=int, help="Processes that serve the data port.  [default: 1]")
+@click.option("--route", "routes", metavar="PATH", multiple=True, help="Pass on this route too.")
+@click.option("--repair", metavar="RULES", help="Repair clients' edits: `date,reminder`, `all`.")
+@click.option("--repair-dry-run", is_flag=True, default=None, help="Only count what that saves.")
+@click.option("--record", metavar="PATH", help="Log requests, prompts too, for `kvhome why`.")
+@click.option("--record-trace", metavar="PATH", help="Log hashes and sizes for `kvhome replay`.")
+@click.option(
+    "--ask-usage/--no-ask-usage", default=None, help="Ask for usage in streams.  [default: ask]"
+)
+@click.option(
+    "--worker-routes", is_flag=True, default=None, help="Serve /workers on the data port too."
+)
+@click.option("--tls-cert", metavar="PATH", help="PEM certificate chain for both ports.")
+@click.option("--tls-key", metavar="PATH", help="Its private key.")
+@click.option(
+    "--allow-unauthenticated",
+    is_flag=True,
+    default=None,
+    help="Let the admin port and the pool listen beyond loopback with no token.",
+)
+@click.option("--otlp-endpoint", metavar="URL", help="Send metrics and spans here, over OTLP/HTTP.")
+@click.option("--log-level", metavar="LEVEL", help="debug, info, warning or error.")
+@click.option(
+    "--set",
+    "assignments",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Any other setting, such as weights.stickiness_s=6.",
+)
+def serve(config: Path | None, assignments: tuple[str, ...], **given: Any) -> None:
+    """Run the gateway in front of your engines.
+
+    Settings come from flags, KVHOME_* variables and the --config file, in that order.
+    """
+    from router import config as settings
+    from router.errors import SetupError
+
+    flags: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise click.UsageError(f"--set takes KEY=VALUE, not {name!r}")
+        flags[name.strip()] = value.strip()
+    for name, value in given.items():
+        if value not in (None, ()):
+            flags[_SETTING_OF.get(name, name)] = list(value) if isinstance(value, tuple) else value
+    try:
+        settings.load(config, os.environ, flags)  # A mistake shouldn't wait for the imports.
+        from router import serving
+
+        serving.serve(lambda: settings.load(config, os.environ, flags))
+    except SetupError as error:
+        raise click.ClickException(str(error)) from None

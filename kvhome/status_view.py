@@ -1,0 +1,90 @@
+"""The gateway's status as tables for a terminal."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+_STATE_STYLES = {"up": "green", "draining": "yellow", "ejected": "red", "down": "red"}
+
+
+def render(status: dict[str, Any]) -> RenderableType:
+    """`status` is the answer of `GET /api/status`."""
+    return Group(_summary(status), _buckets(status["ledger"]), _nodes(status["nodes"]))
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _seconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f} s"
+
+
+def _summary(status: dict[str, Any]) -> Table:
+    ledger, first = status["ledger"], status["first_token_s"]
+    rows = {
+        "retention": percent(ledger["retention"]),
+        "hit rate": f"{percent(ledger['hit_rate'])}, {ledger['recomputed_tokens']:,} recomputed",
+        "turns": ", ".join(f"{count:,} {route}" for route, count in status["routes"].items()),
+        "first token": f"p50 {_seconds(first['p50'])}, p99 {_seconds(first['p99'])}",
+        "now": "{sessions:,} sessions, {in_flight:,} in flight, {waiting:,} waiting".format(
+            **status
+        ),
+        "pool": _pool(status["pool"]),
+    }
+    if status["redis_up"] is not None:
+        redis = "" if status["redis_up"] else " (Redis is down)"
+        retention = percent(ledger["cluster"]["retention"])
+        rows["replicas"] = f"{status['replicas']}, with a retention of {retention} in all{redis}"
+    if status["incidents"]:
+        rows["incidents"] = ", ".join(f"{n:,} {kind}" for kind, n in status["incidents"].items())
+    table = Table.grid(padding=(0, 2))
+    for name, value in rows.items():
+        table.add_row(Text(name, "bold"), Text(value))
+    return table
+
+
+def _pool(pool: dict[str, Any] | None) -> str:
+    if pool is None:
+        return "none"
+    if not pool["up"]:
+        return f"{pool['address']} does not answer"
+    stats = pool["stats"]
+    used = f"{decimal(stats['used_bytes'])} of {decimal(stats['budget_bytes'])}"
+    return f"{stats['loads']:,} loads, {stats['saves']:,} saves, {used}"
+
+
+def _buckets(ledger: dict[str, Any]) -> Table:
+    tokens, total = ledger["tokens"], ledger["prompt_tokens"]
+    table = Table(box=box.SIMPLE_HEAD)
+    for name in ("prompt tokens", *tokens):
+        table.add_column(name, justify="right")
+    table.add_row(*(f"{count:,}" for count in (total, *tokens.values())))
+    table.add_row("", *(percent(count / total if total else None) for count in tokens.values()))
+    return table
+
+
+def _nodes(nodes: list[dict[str, Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("node", overflow="fold")
+    table.add_column("state")
+    for name in ("running", "queued", "turns", "hit rate"):
+        table.add_column(name, justify="right")
+    table.add_column("models")
+    for node in nodes:
+        state = node["state"] + (", reports no cache" if node["cache_silent"] else "")
+        models = "".join(c if c.isprintable() else "?" for c in ", ".join(node["models"]))
+        table.add_row(
+            Text(node["name"]),
+            Text(state, _STATE_STYLES.get(node["state"], "")),
+            f"{node['all_running']:,}",
+            f"{node['queued_s']:.1f} s",
+            f"{node['ledger']['turns']:,}",
+            percent(node["ledger"]["hit_rate"]),
+            Text(models),
+        )
+    return table

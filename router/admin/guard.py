@@ -1,0 +1,39 @@
+"""Who may use the admin routes."""
+
+from aiohttp import web
+from yarl import URL
+
+from kvpool.access import bearer, is_authorized, is_loopback
+from router.errors import Refusal, SetupError
+from router.settings import Access
+
+
+def check_listener(what: str, host: str, access: Access) -> None:
+    if not (access.admin_token or access.allow_unauthenticated or is_loopback(host)):
+        raise SetupError(
+            f"{what} will not listen on {host} without a token: "
+            "set KVHOME_ADMIN_TOKEN, or pass --allow-unauthenticated"
+        )
+
+
+def check(request: web.BaseRequest, access: Access) -> None:
+    headers = request.headers
+    origin, host = headers.get("origin"), headers.get("host", "")
+    # A browser names the page that makes a call, and a page can't change that.
+    foreign = origin is not None and origin.partition("://")[2] != host
+    if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise Refusal(403, "foreign_origin", "Another site's page may not call the admin routes.")
+    if access.admin_token:
+        if not is_authorized(bearer(access.admin_token), headers.get("authorization")):
+            raise Refusal(401, "bad_token", "The admin token is missing or wrong.")
+    elif not access.allow_unauthenticated and host and not _names_loopback(host):
+        # A page can have its own name resolve to 127.0.0.1, and so be of the same origin.
+        message = "With no admin token, the admin routes answer only to a loopback name."
+        raise Refusal(403, "foreign_host", message)
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        return is_loopback(URL(f"//{host}").host or "")
+    except ValueError:
+        return False

@@ -1,0 +1,109 @@
+"""Changes to the set of nodes, from the settings, discovery, the operator and other replicas."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable
+
+import msgspec
+
+from router import config
+from router.core.books import Books
+from router.core.dispatcher import Dispatcher
+from router.core.membership import MAX_NODES, Membership, NodeEdit
+from router.core.node import Node
+from router.errors import Refusal, SetupError
+from router.settings import NodeSettings
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, dispatcher: Dispatcher, books: Books) -> None:
+        self.membership = Membership()
+        self.on_change: Callable[[], None] = lambda: None
+        self.on_edit: Callable[[NodeEdit], None] = lambda edit: None
+        self._dispatcher = dispatcher
+        self._cluster = dispatcher.cluster
+        self._books = books
+        self._sources: dict[str, list[NodeSettings]] = {}
+        self._leaving: dict[str, frozenset[str]] = {}
+
+    def list_nodes(
+        self, source: str, specs: Iterable[NodeSettings], leaving: Collection[str] = ()
+    ) -> None:
+        """Replaces what a source lists. `leaving` has the URLs of those that it wants drained."""
+        self._sources[source], self._leaving[source] = list(specs)[:MAX_NODES], frozenset(leaving)
+        self.membership.configure(spec for listed in self._sources.values() for spec in listed)
+        self._settle()
+
+    def hear(self, replica: str, specs: list[NodeSettings]) -> None:
+        if self.membership.hear(replica, specs):
+            self._settle()
+
+    def apply(self, edits: Iterable[NodeEdit]) -> None:
+        if sum(self.membership.apply(edit) for edit in edits):
+            self._settle()
+
+    def find(self, name_or_url: str) -> Node:
+        nodes = self._cluster.nodes
+        if name_or_url in nodes:
+            return nodes[name_or_url]
+        try:
+            url = config.node(name_or_url).url
+        except SetupError:
+            url = ""
+        name = name_or_url.strip().rstrip("/").lower()
+        for node in nodes.values():
+            if node.spec.url == url or node.name.lower() == name:
+                return node
+        raise Refusal(404, "node_not_found", f"There is no node {name_or_url[:200]!r}.")
+
+    def add(self, entry: NodeSettings) -> Node:
+        try:
+            spec = config.node(entry)
+        except SetupError as error:
+            raise Refusal(400, "bad_node", str(error)) from None
+        holder = self._cluster.nodes.get(spec.name)
+        if holder and holder.spec.url != spec.url:
+            raise Refusal(409, "name_taken", f"The node {holder.spec.url} is named {spec.name!r}.")
+        if len(self._cluster.nodes) >= MAX_NODES:
+            raise Refusal(409, "too_many_nodes", f"There can be at most {MAX_NODES} nodes.")
+        self._edit(spec, added=True, removed=False, draining=False)
+        return self.find(spec.url)
+
+    def remove(self, node: Node) -> None:
+        self._edit(node.spec, added=False, removed=True, draining=False)
+
+    def set_draining(self, node: Node, draining: bool) -> None:
+        self._edit(node.spec, draining=draining)
+
+    def forget(self, session_key: int) -> list[int]:
+        """Drops a finished session, whose cache then counts as free. Returns its threads' keys."""
+        sessions = self._dispatcher.directory.sessions
+        session = sessions.get(session_key)
+        threads = list(session.threads) if session else []
+        for thread in threads:
+            if thread.answer and (node := self._cluster.nodes.get(thread.answer.node)):
+                node.residency.forget(thread.key)
+        sessions.drop(session_key)
+        return [thread.key for thread in threads]
+
+    def _edit(self, spec: NodeSettings, **changes: bool) -> None:
+        known = self.membership.edits.get(spec.url) or NodeEdit(spec, 0)
+        version = max(known.version + 1, time.time_ns())
+        edit = msgspec.structs.replace(known, spec=spec, version=version, **changes)
+        self.apply([edit])
+        self.on_edit(edit)
+
+    def _settle(self) -> None:
+        before = set(self._cluster.nodes)
+        self._cluster.set_nodes(self.membership.nodes())
+        nodes = self._cluster.nodes
+        leaving = frozenset().union(*self._leaving.values())
+        for node in nodes.values():
+            node.draining = node.spec.url in leaving or self.membership.draining(node.spec.url)
+        self._cluster.changed()
+        self._books.keep_nodes(set(nodes))
+        for name in before ^ nodes.keys():
+            log.info("node added" if name in nodes else "node removed", extra={"node": name})
+        self.on_change()

@@ -1,0 +1,1 @@
+"""Keeps gateway processes in step: workers over Unix sockets, replicas over Redis."""

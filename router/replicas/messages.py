@@ -1,0 +1,106 @@
+"""What gateway processes tell each other. Redis stores these, so they change only by addition."""
+
+from msgspec import Struct
+
+from router.core.books import Incident, TurnRecord
+from router.core.directory import StoredResponse
+from router.core.dispatcher import Dispatcher
+from router.core.ledger import Ledger
+from router.core.membership import NodeEdit
+from router.core.outline import Outline
+from router.core.sessions import Answer, Session, Thread
+from router.settings import NodeSettings
+
+FORMAT = "v1"
+
+
+class ThreadState(Struct, tag="thread", gc=False):
+    session: int
+    scope: int
+    anonymous: bool
+    home: str | None
+    key: int
+    label: int
+    sent: Outline
+    first_count: int
+    answer: Answer | None
+    version: int
+
+    @classmethod
+    def of(cls, thread: Thread, now_ns: int) -> "ThreadState":
+        """Each description is newer than all that came before, even where clocks disagree."""
+        session = thread.session
+        thread.version = session.version = max(session.version + 1, now_ns)
+        return cls(
+            session=session.key,
+            scope=session.scope,
+            anonymous=session.anonymous,
+            home=session.home,
+            key=thread.key,
+            label=thread.label,
+            sent=thread.sent,
+            first_count=thread.first_count,
+            answer=thread.answer,
+            version=thread.version,
+        )
+
+    def apply(self, dispatcher: Dispatcher) -> None:
+        directory = dispatcher.directory
+        thread = directory.thread(self.session, self.key)
+        if thread is None:
+            session = directory.sessions.get(self.session)
+            session = session or Session(self.session, self.scope, self.anonymous)
+            thread = Thread(self.key, session, self.label, self.sent, self.first_count)
+        elif thread.version >= self.version:
+            return
+        thread.version, thread.sent = self.version, self.sent
+        if self.version > thread.session.version:
+            thread.session.version, thread.session.home = self.version, self.home
+        if self.answer and self.answer != thread.answer:
+            dispatcher.record(thread, self.answer)
+        directory.remember(thread)
+
+
+class ResponseState(Struct, tag="response"):
+    key: int
+    response: StoredResponse
+
+
+class Released(Struct, tag="released"):
+    session: int
+    threads: list[int]
+
+
+class Preloaded(Struct, tag="preloaded"):
+    thread: int
+    node: str
+    tokens: int
+
+
+class Edited(Struct, tag="edited"):
+    edits: list[NodeEdit]
+
+
+class NodeLoad(Struct, array_like=True, gc=False):
+    running: int
+    queued_s: float
+    prefill_s_per_token: float | None = None
+    loading_s_per_token: float | None = None
+    blind_repeats: int = 0
+
+
+class Heartbeat(Struct, tag="heartbeat"):
+    replica: str
+    worker: int
+    loads: dict[str, NodeLoad]
+    in_flight: int = 0
+    waiting: int = 0
+    nodes: list[NodeSettings] | None = None
+    """The rest comes only now and then, and only from a replica's main process."""
+    edits: list[NodeEdit] = []
+    ledger: Ledger | None = None
+
+
+Message = (
+    ThreadState | ResponseState | Released | Preloaded | Edited | Heartbeat | TurnRecord | Incident
+)

@@ -1,0 +1,123 @@
+"""Every metric of the gateway, read from the books at the moment of a scrape."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from router.admin.status import NodeStatus, Status
+from router.core.books import Books, Histogram
+from router.core.ledger import BUCKETS
+
+Labels = Mapping[str, str]
+Points = list[tuple[Labels, float | Histogram | None]]
+
+
+class Series(NamedTuple):
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    unit: str
+    description: str
+    points: Points
+
+
+def collect(books: Books, status: Status) -> Iterator[Series]:
+    yield from _tokens(books)
+    yield from _gen_ai(books)
+    yield from _nodes(status.nodes)
+    yield from _gateway(books, status)
+    yield from _pool(status)
+
+
+def _tokens(books: Books) -> Iterator[Series]:
+    ledger = books.ledger
+    by_bucket: Points = [({"bucket": b}, n) for b, n in zip(BUCKETS, ledger.buckets, strict=True)]
+    yield Series("kvhome.prompt_tokens", "counter", "", "Prompt tokens, by bucket.", by_bucket)
+    for name, text, value in (
+        ("returning_tokens", "Prompt tokens of returning turns.", ledger.returning_tokens),
+        ("home_tokens", "Those of them that went to the session's home.", ledger.home_tokens),
+        ("unreported_turns", "Turns whose engine reported no usage.", books.unreported_turns),
+    ):
+        yield Series(f"kvhome.{name}", "counter", "", text, [({}, value)])
+    text = "Home-server token retention since the start."
+    yield Series("kvhome.retention", "gauge", "", text, [({}, ledger.retention)])
+    routes: Points = [({"route": r}, books.routes[r]) for r in ("new", "home", "moved")]
+    yield Series("kvhome.turns", "counter", "", "Answered turns, by route.", routes)
+    by_node: Points = [
+        ({"node": name, "bucket": bucket}, count)
+        for name, own in books.by_node.items()
+        for bucket, count in zip(BUCKETS, own.buckets, strict=True)
+    ]
+    yield Series("kvhome.node.prompt_tokens", "counter", "", "Prompt tokens, by node.", by_node)
+
+
+def _gen_ai(books: Books) -> Iterator[Series]:
+    first: Points = []
+    durations: Points = []
+    tokens: Points = []
+    for (model, operation), timings in books.timings.items():
+        labels = {"gen_ai.request.model": model, "gen_ai.operation.name": operation}
+        first.append((labels, timings.first_token))
+        durations.append((labels, timings.duration))
+        tokens.append((labels | {"gen_ai.token.type": "input"}, timings.input_tokens))
+        tokens.append((labels | {"gen_ai.token.type": "output"}, timings.output_tokens))
+    text = "Time to the first token of a streamed turn."
+    yield Series("gen_ai.server.time_to_first_token", "histogram", "s", text, first)
+    yield Series("gen_ai.server.request.duration", "histogram", "s", "Time of a turn.", durations)
+    yield Series("gen_ai.client.token.usage", "histogram", "{token}", "Tokens of a turn.", tokens)
+
+
+def _nodes(nodes: list[NodeStatus]) -> Iterator[Series]:
+    def points(field: str) -> Points:
+        return [({"node": node.name}, getattr(node, field)) for node in nodes]
+
+    for field, text in (
+        ("up", "1 if the node passes its probes and is not ejected."),
+        ("draining", "1 if the node takes no new turns."),
+        ("running", "Open requests from this replica."),
+        ("all_running", "Open requests from everyone."),
+        ("kv_usage", "The share of its KV cache in use, by the engine's metrics."),
+        ("cache_silent", "1 if the node reports no cached tokens on repeats."),
+    ):
+        yield Series(f"kvhome.node.{field}", "gauge", "", text, points(field))
+    yield Series("kvhome.node.queued", "gauge", "s", "Prefill queued there.", points("queued_s"))
+    yield Series("kvhome.node.restarts", "counter", "", "Restarts seen.", points("restarts"))
+
+
+def _gateway(books: Books, status: Status) -> Iterator[Series]:
+    for name, text, value in (
+        ("sessions", "Sessions remembered.", status.sessions),
+        ("requests.in_flight", "Requests at the nodes.", status.in_flight),
+        ("requests.waiting", "Requests in the queue.", status.waiting),
+        ("replicas", "Replicas known, this one included.", status.replicas),
+        ("redis.up", "1 while Redis is connected.", status.redis_up),
+    ):
+        yield Series(f"kvhome.{name}", "gauge", "", text, [({}, value)])
+    incidents: Points = [
+        ({"kind": incident.kind, "reason": incident.reason}, count)
+        for incident, count in books.incidents.items()
+    ]
+    text = "Refusals, retries and broken replies."
+    yield Series("kvhome.incidents", "counter", "", text, incidents)
+
+
+def _pool(status: Status) -> Iterator[Series]:
+    if (pool := status.pool) is None:
+        return
+    yield Series("kvhome.pool.up", "gauge", "", "1 if the pool answers.", [({}, pool.up)])
+    failures: Points = [({"reason": reason}, count) for reason, count in pool.failures.items()]
+    text = "The gateway's failed calls to the pool."
+    yield Series("kvhome.pool.failures", "counter", "", text, failures)
+    for field, text in (
+        ("entries", "Entries in the pool."),
+        ("used_bytes", "Bytes in the pool."),
+        ("budget_bytes", "Bytes that the pool may hold."),
+    ):
+        yield Series(f"kvhome.pool.{field}", "gauge", "", text, [({}, pool.stats.get(field))])
+    for field, text in (
+        ("loads", "Loads from the pool."),
+        ("loaded_bytes", "Bytes loaded from the pool."),
+        ("saves", "Saves to the pool."),
+        ("saved_bytes", "Bytes saved to the pool."),
+        ("evictions", "Entries evicted from the pool."),
+        ("damaged", "Entries found damaged."),
+    ):
+        yield Series(f"kvhome.pool.{field}", "counter", "", text, [({}, pool.stats.get(field))])
