@@ -40,6 +40,8 @@ def _summary(status: dict[str, Any]) -> Table:
         redis = "" if status["redis_up"] else " (Redis is down)"
         retention = percent(ledger["cluster"]["retention"])
         rows["replicas"] = f"{status['replicas']}, with a retention of {retention} in all{redis}"
+    if sources := status["discovery"]:
+        rows["discovery"] = "\n".join(f"{name}: {why or 'ok'}" for name, why in sources.items())
     if status["incidents"]:
         rows["incidents"] = ", ".join(f"{n:,} {kind}" for kind, n in status["incidents"].items())
     table = Table.grid(padding=(0, 2))

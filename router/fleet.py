@@ -27,6 +27,7 @@ class Fleet:
         self._books = books
         self._sources: dict[str, list[NodeSettings]] = {}
         self._leaving: dict[str, frozenset[str]] = {}
+        self._leaving_at_peers: dict[str, frozenset[str]] = {}
 
     def list_nodes(
         self, source: str, specs: Iterable[NodeSettings], leaving: Collection[str] = ()
@@ -36,9 +37,22 @@ class Fleet:
         self.membership.configure(spec for listed in self._sources.values() for spec in listed)
         self._settle()
 
-    def hear(self, replica: str, specs: list[NodeSettings]) -> None:
-        if self.membership.hear(replica, specs):
+    @property
+    def leaving(self) -> frozenset[str]:
+        """The URLs that this process's own sources want drained."""
+        return frozenset().union(*self._leaving.values())
+
+    def hear(self, replica: str, specs: list[NodeSettings], leaving: Collection[str] = ()) -> None:
+        before = self._leaving_at_peers.pop(replica, frozenset())
+        if leaving:
+            self._leaving_at_peers[replica] = frozenset(leaving)
+        if self.membership.hear(replica, specs) or before != frozenset(leaving):
             self._settle()
+
+    def serves_at_a_peer(self, url: str) -> bool:
+        """Whether another replica lists the node, and not as leaving."""
+        peers = self.membership.peers_listing(url)
+        return any(url not in self._leaving_at_peers.get(peer, ()) for peer in peers)
 
     def apply(self, edits: Iterable[NodeEdit]) -> None:
         if sum(self.membership.apply(edit) for edit in edits):
@@ -77,6 +91,11 @@ class Fleet:
     def set_draining(self, node: Node, draining: bool) -> None:
         self._edit(node.spec, draining=draining)
 
+    def readmit(self, spec: NodeSettings) -> None:
+        """For a new engine at an old address: a drain or removal there meant the one before."""
+        if (edit := self.membership.edits.get(spec.url)) and (edit.draining or edit.removed):
+            self._edit(spec, removed=False, draining=False)
+
     def forget(self, session_key: int) -> list[int]:
         """Drops a finished session, whose cache then counts as free. Returns its threads' keys."""
         sessions = self._dispatcher.directory.sessions
@@ -99,7 +118,7 @@ class Fleet:
         before = set(self._cluster.nodes)
         self._cluster.set_nodes(self.membership.nodes())
         nodes = self._cluster.nodes
-        leaving = frozenset().union(*self._leaving.values())
+        leaving = self.leaving.union(*self._leaving_at_peers.values())
         for node in nodes.values():
             node.draining = node.spec.url in leaving or self.membership.draining(node.spec.url)
         self._cluster.changed()

@@ -27,6 +27,7 @@ from router.core.dispatcher import Dispatcher, Turn
 from router.core.ledger import Usage
 from router.core.placement import Policy
 from router.core.sessions import Thread
+from router.discovery.follower import Discovery, sources
 from router.drains import Drains
 from router.errors import SetupError
 from router.fleet import Fleet
@@ -107,6 +108,7 @@ class Gateway:
         """Raises SetupError, with nothing changed, if the settings can't be used."""
         nodes, node_tls = config.nodes(settings), listening.node_context(settings.tls)
         self._check_access(settings)
+        node_sources = [] if self.role.worker else sources(settings.discovery)
         services = self._services
         self.settings = services.settings = settings
         self.dispatcher.configure(settings)
@@ -120,6 +122,7 @@ class Gateway:
         services.repairs.repairer.configure(settings.repair)
         self.port.configure()
         self.fleet.list_nodes("settings", nodes)
+        self.discovery.configure(settings.discovery, node_sources)
 
     async def finish_requests(self) -> None:
         """Fails readiness and takes no new connection, then waits for the open requests."""
@@ -146,6 +149,7 @@ class Gateway:
         self._assemble()
         self.configure(settings)
         await self._join_peers()
+        await self.discovery.first_round(_START_WAIT_S)
         await self._services.prober.first_round(_START_WAIT_S)
         if admin:
             self.admin_url = listening.url_of(admin, settings.tls)
@@ -191,6 +195,8 @@ class Gateway:
             *(repairs, RetryBudget(clock()), prices),
         )
         drains = Drains(dispatcher, prober, self._client, peers, pool)
+        self.discovery = Discovery(dispatcher, fleet, drains)
+        self.discovery.on_change = lambda: peers.share(peers.heartbeat(full=True))
         observer = Observer(dispatcher, books, peers, self._gate.admission, pool)
         self.operations = Operations(dispatcher, fleet, prober, peers, drains, observer)
         self._forwarder = Forwarder(services, self._gate)
@@ -204,12 +210,14 @@ class Gateway:
 
         fleet.on_change = cluster_changed
         fleet.on_edit = lambda edit: peers.share(Edited([edit]))
+        observer.discovery = self.discovery.problems
         prober.book = accounts.book
         prober.on_silent = lambda node: courier.abandon(node, prober.settings.timeout_s)
         drains.salt_of = self._salt_of
         stack.callback(courier.connections.close_idle, -1)
         for close in (self._client.close, prober.close, drains.close):
             stack.push_async_callback(close)
+        self._spawn(self.discovery.run())
         self._spawn(courier.sweep_forever())
         self._spawn(repairs.expire_forever())
 

@@ -14,6 +14,7 @@ import uvloop
 
 from router.errors import SetupError
 from router.gateway import Gateway
+from router.repair.settings import chosen
 from router.settings import Settings
 from router.telemetry import logs
 from router.workers import Workers
@@ -58,8 +59,10 @@ async def _serve(settings: Settings, load: Callable[[], Settings]) -> None:
             await workers.start(gateway)
         urls = {"url": workers.url if workers else gateway.url, "admin_url": gateway.admin_url}
         log.info("serving on %(url)s; dashboard and admin API on %(admin_url)s", urls, extra=urls)
-        if not gateway.dispatcher.cluster.nodes:
+        if not (gateway.dispatcher.cluster.nodes or gateway.discovery.problems()):
             log.warning("there are no nodes yet: give --node URL, or POST /api/nodes")
+        if workers and chosen(settings.repair.rules):
+            log.warning("each worker repairs alone: a client that reconnects may lose its repairs")
         while await signals.get() == signal.SIGHUP:
             if _reload(gateway, load) and workers:
                 workers.configure(gateway.settings)

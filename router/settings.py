@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from router.discovery.settings import DiscoverySettings
 from router.repair.settings import RepairSettings
 from router.schema import Amount, Count, HeaderName, Port, Positive, Secret, Section, doc
 from router.weights import Weights
@@ -142,6 +143,7 @@ class Settings(Section, frozen=True, kw_only=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], doc("`debug` logs every request.")
     ] = "info"
+    discovery: DiscoverySettings = field(default_factory=DiscoverySettings)
     weights: Weights = field(default_factory=Weights)
     limits: Limits = field(default_factory=Limits)
     timeouts: Timeouts = field(default_factory=Timeouts)

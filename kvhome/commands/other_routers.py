@@ -17,6 +17,8 @@ _SAME_AS = {
     "--queue-size": "limits.queue_length",
     "--queue-timeout-secs": "limits.queue_wait_s",
     "--api-key": "access.node_key",
+    "--service-discovery-namespace": "discovery.namespace",
+    "--service-discovery-port": "discovery.port",
 }
 _SWITCHES = {
     "--disable-retries": "retries.attempts=1",
@@ -32,6 +34,8 @@ _REFUSED = {
     "--balance-rel-threshold": _PRICED,
     "--prefill": _NO_SPLIT,
     "--decode": _NO_SPLIT,
+    "--prefill-selector": _NO_SPLIT,
+    "--decode-selector": _NO_SPLIT,
     "--pd-disaggregation": _NO_SPLIT,
     "--vllm-pd-disaggregation": _NO_SPLIT,
     "--intra-node-data-parallel-size": _NO_RANKS,
@@ -43,7 +47,7 @@ _DEFAULT_BUFFERED_MIB = 1024
 
 def translate(args: list[str]) -> list[str]:
     words = [part for arg in args for part in _split(arg)]
-    ours: list[str] = []
+    ours = _service_discovery(words)
     while words:
         flag = words.pop(0)
         if flag in _REFUSED:
@@ -64,9 +68,26 @@ def translate(args: list[str]) -> list[str]:
     return ours
 
 
+def _service_discovery(words: list[str]) -> list[str]:
+    """Takes its flags out of `words`. The defaults are those routers', and later flags win."""
+    asked = "--service-discovery" in words
+    words[:] = [word for word in words if word != "--service-discovery"]
+    labels = []
+    while "--selector" in words:
+        del words[at := words.index("--selector")]
+        while at < len(words) and not words[at].startswith("-"):
+            labels.append(words.pop(at))
+    if asked != bool(labels):
+        raise click.UsageError("--service-discovery and --selector KEY=VALUE need each other")
+    if not asked:
+        return []
+    defaults = ["--set", "discovery.namespace=*", "--set", "discovery.port=80"]
+    return [*defaults, "--discover-pods", ",".join(labels)]
+
+
 def _split(arg: str) -> list[str]:
     flag, equals, value = arg.partition("=")
-    theirs = flag == "--worker-urls" or flag in _SAME_AS | _REFUSED | _CONVERTERS
+    theirs = flag in ("--worker-urls", "--selector") or flag in _SAME_AS | _REFUSED | _CONVERTERS
     return [flag, value] if equals and theirs else [arg]
 
 

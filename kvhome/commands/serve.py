@@ -16,6 +16,10 @@ _SETTING_OF = {
     "tls_key": "tls.key",
     "repair": "repair.rules",
     "repair_dry_run": "repair.dry_run",
+    **{
+        f"discover_{name}": f"discovery.{name}"
+        for name in ("service", "pods", "namespace", "port", "dns", "file")
+    },
 }
 
 
@@ -29,6 +33,12 @@ class _Serve(click.Command):
     epilog="Example: kvhome serve --node http://gpu-1:8000 --node http://gpu-2:8000",
 )
 @click.option("--node", "nodes", metavar="URL", multiple=True, help="An engine. Repeat for more.")
+@click.option("--discover-service", metavar="NAME", help="Follow a Kubernetes Service's pods.")
+@click.option("--discover-pods", metavar="SELECTOR", help="Follow the pods with these labels.")
+@click.option("--discover-namespace", metavar="NAME", help="Theirs, or `*`.  [default: our own]")
+@click.option("--discover-port", metavar="PORT", help="Their port's number or name, if in doubt.")
+@click.option("--discover-dns", metavar="NAME:PORT", multiple=True, help="Follow a name in DNS.")
+@click.option("--discover-file", metavar="PATH", help="Follow a file of URLs, one on each line.")
 @click.option("--host", help="Address of the data port.  [default: 127.0.0.1]")
 @click.option("--port", type=int, help="The data port.  [default: 8000]")
 @click.option("--admin-host", help="Address of the admin port.  [default: 127.0.0.1]")

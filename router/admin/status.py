@@ -1,5 +1,6 @@
 """The gateway at a glance, for `kvhome status`, the dashboard and the metrics."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -55,6 +56,8 @@ class Status(Struct):
     replicas: int
     redis_up: bool | None
     incidents: dict[str, int]
+    discovery: dict[str, str | None] = {}
+    """By source: why its last good list is in use, or null while it answers."""
 
 
 class Observer:
@@ -67,6 +70,7 @@ class Observer:
         pool: PoolClient | None,
     ) -> None:
         self.books = books
+        self.discovery: Callable[[], dict[str, str | None]] = dict
         self._dispatcher = dispatcher
         self._peers = peers
         self._admission = admission
@@ -120,6 +124,7 @@ class Observer:
             replicas=1 + len(self._peers.ledgers()),
             redis_up=all(shared) if shared else None,
             incidents={f"{i.kind}:{i.reason}": count for i, count in books.incidents.items()},
+            discovery=self.discovery(),
         )
 
     async def _pool_status(self) -> PoolStatus | None:

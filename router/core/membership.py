@@ -39,6 +39,9 @@ class Membership:
             self._peers[peer] = specs
         return before != specs
 
+    def peers_listing(self, url: str) -> list[str]:
+        return [peer for peer, specs in self._peers.items() if any(s.url == url for s in specs)]
+
     def apply(self, edit: NodeEdit) -> bool:
         known = self.edits.get(edit.spec.url)
         if known and known.version >= edit.version:

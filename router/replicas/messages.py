@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from router.core.books import Incident, TurnRecord
 from router.core.directory import StoredResponse
 from router.core.dispatcher import Dispatcher
 from router.core.ledger import Ledger
 from router.core.membership import NodeEdit
 from router.core.outline import Outline
+from router.core.records import Incident, TurnRecord
 from router.core.sessions import Answer, Session, Thread
 from router.settings import NodeSettings
 
@@ -99,6 +99,8 @@ class Heartbeat(Struct, tag="heartbeat"):
     """The rest comes only now and then, and only from a replica's main process."""
     edits: list[NodeEdit] = []
     ledger: Ledger | None = None
+    leaving: list[str] = []
+    """The URLs among `nodes` that discovery is draining."""
 
 
 Message = (

@@ -14,11 +14,12 @@ from typing import Protocol
 import msgspec
 
 from router.core.admission import Admission
-from router.core.books import Books, Incident, TurnRecord
+from router.core.books import Books
 from router.core.dispatcher import Dispatcher
 from router.core.ledger import Ledger
 from router.core.membership import NodeEdit
 from router.core.node import Node
+from router.core.records import Incident, TurnRecord
 from router.core.sessions import Thread
 from router.fleet import Fleet
 from router.replicas import messages
@@ -139,7 +140,7 @@ class Peers:
         if full and not self._worker:
             membership = self._fleet.membership
             beat.nodes, beat.edits = membership.own, list(membership.edits.values())
-            beat.ledger = self._books.ledger
+            beat.ledger, beat.leaving = self._books.ledger, list(self._fleet.leaving)
         return beat
 
     def _heard(self, beat: Heartbeat) -> None:
@@ -147,7 +148,7 @@ class Peers:
         peer = self._peers.setdefault((beat.replica, beat.worker), _Peer(beat, now))
         peer.beat, peer.heard_at = beat, now
         if beat.nodes is not None:
-            self._fleet.hear(beat.replica, beat.nodes)
+            self._fleet.hear(beat.replica, beat.nodes, beat.leaving)
             self._fleet.apply(beat.edits)
             peer.ledger = beat.ledger if beat.replica != self.replica else None
         if not self._worker and beat.replica == self.replica:

@@ -1,0 +1,1 @@
+"""Finds nodes in Kubernetes, DNS or a file, and drains those that leave."""
