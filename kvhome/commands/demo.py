@@ -1,20 +1,23 @@
 """`kvhome demo`: the whole of kvhome on one machine, with nothing to install."""
 
 import json
-import math
 import os
 from typing import Any
 
 import click
 
+from loadtest.options import Positive
+
 _SETTING_OF = {"repair": "repair.rules", "allow_unauthenticated": "access.allow_unauthenticated"}
 
 
 @click.command(epilog="Example: kvhome demo --seconds 20 --admin-port 8001")
+@click.option("--seconds", type=Positive(), help="End after this long.  [default: at Ctrl-C]")
 @click.option(
-    "--seconds",
-    type=click.FloatRange(0, min_open=True),
-    help="End after this long.  [default: at Ctrl-C]",
+    "--drain-after",
+    "drain_after_s",
+    type=Positive(),
+    help="Seconds to the first drain; one follows every 30.  [default: midway, 15 at most]",
 )
 @click.option("--port", type=int, default=0, help="The data port.  [default: a free one]")
 @click.option("--admin-port", type=int, default=0, help="The admin port.  [default: a free one]")
@@ -29,14 +32,19 @@ _SETTING_OF = {"repair": "repair.rules", "allow_unauthenticated": "access.allow_
 @click.option("--otlp-endpoint", metavar="URL", help="Send metrics and spans here, over OTLP/HTTP.")
 @click.option("--seed", type=int, default=0, help="Of the generated traffic.")
 @click.option("--json", "as_json", is_flag=True, help="Print the final figures as JSON.")
-def demo(seconds: float | None, browse: bool, seed: int, as_json: bool, **given: Any) -> None:
+def demo(
+    seconds: float | None,
+    drain_after_s: float | None,
+    browse: bool,
+    seed: int,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Watch the gateway and the pool at work, on simulated nodes.
 
     Generated agents send each request both to kvhome and to a round-robin cluster. Some of them
     break the cache, each in its own way. A node is drained and restarted midway.
     """
-    if seconds is not None and not math.isfinite(seconds):
-        raise click.BadParameter(f"{seconds} is not a length of time", param_hint="--seconds")
     import logging
 
     import uvloop
@@ -52,10 +60,12 @@ def demo(seconds: float | None, browse: bool, seed: int, as_json: bool, **given:
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
     flags = {_SETTING_OF.get(name, name): v for name, v in given.items() if v is not None}
+    drain_after_s = drain_after_s or min(15, (seconds or 30) / 2)
     logging.basicConfig(level=logging.ERROR)
     console = Console(stderr=as_json, highlight=False, markup=False)
     try:
-        outcome = uvloop.run(show(config.load(None, {}, flags), console, seconds, seed, browse))
+        settings = config.load(None, {}, flags)
+        outcome = uvloop.run(show(settings, console, seconds, drain_after_s, seed, browse))
     except (SetupError, PoolError) as error:
         raise click.ClickException(str(error)) from None
     if as_json:

@@ -20,7 +20,12 @@ _LINE_EVERY_S = 2.0
 
 
 async def show(
-    settings: Settings, console: Console, seconds: float | None, seed: int, browse: bool
+    settings: Settings,
+    console: Console,
+    seconds: float | None,
+    drain_after_s: float,
+    seed: int,
+    browse: bool,
 ) -> dict[str, Any]:
     """Until `seconds` have passed or a signal comes. Returns both clusters' figures."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -37,10 +42,9 @@ async def show(
         )
         if browse:
             loop.run_in_executor(None, webbrowser.open, gateway.admin_url)
-        first_restart_s = min((seconds or _RESTART_EVERY_S) / 2, _RESTART_EVERY_S / 2)
         async with asyncio.TaskGroup() as group:
             jobs = [stage.agent(number, client, seed) for number, client in enumerate(agents)]
-            jobs += [_restart_nodes(stage, console, first_restart_s), _watch(stage.ours, console)]
+            jobs += [_restart_nodes(stage, console, drain_after_s), _watch(stage.ours, console)]
             tasks = [group.create_task(job) for job in jobs]
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), seconds)

@@ -28,10 +28,11 @@ from router.settings import MIB, Health, NodeSettings, Settings
 NODES = 4
 _PROFILE = Profile(
     capacity_tokens=400_000,
-    block_tokens=128,
+    block_tokens=256,
     prefill_tokens_per_s=80_000,
     load_tokens_per_s=1_000_000,
     decode_tokens_per_s=200,
+    longest_reply_tokens=200,
 )
 _SHAPE = Shape(turns=24, turns_per_task=3, result_bytes=4000, output_tokens=12, think_s=0.25)
 _WELL_BEHAVED = 12

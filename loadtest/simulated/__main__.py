@@ -9,14 +9,15 @@ import click
 import uvloop
 
 from kvpool.errors import PoolError
+from loadtest.options import HELP, Positive
 from loadtest.simulated import Profile, SimulatedNode
 
-_RATE = click.FloatRange(0, min_open=True)
+_RATE = Positive()
 _COUNT = click.IntRange(1)
 
 
 @click.command(
-    context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
+    context_settings=HELP,
     epilog="Example: python -m loadtest.simulated --nodes 4 --port 8101",
 )
 @click.option("--nodes", type=click.IntRange(1, 1024), default=4, help="How many to start.")

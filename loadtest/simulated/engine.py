@@ -31,7 +31,10 @@ class Profile:
     decode_tokens_per_s: float = 10_000
     output_tokens: int = 8
     """The length of a reply whose request sets no limit. One that does is filled to it."""
+    longest_reply_tokens: int = 1_000_000
     reports_cached: bool = True
+    any_model: bool = False
+    """Whether it answers to every model's name, as llama.cpp does."""
 
 
 @dataclass

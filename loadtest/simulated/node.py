@@ -197,7 +197,7 @@ class SimulatedNode:
             prompt = template.render(request.path, body, earlier)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=str(error)) from None
-        if body.get("model", profile.model) != profile.model:
+        if not profile.any_model and body.get("model", profile.model) != profile.model:
             raise web.HTTPNotFound(text=f"The model `{body['model']}` does not exist.")
         limit = next((body[name] for name in _LIMIT_FIELDS if body.get(name) is not None), None)
         if limit is not None and not (isinstance(limit, int) and limit > 0):
@@ -209,6 +209,7 @@ class SimulatedNode:
                 text=f"This model's maximum context length is {profile.context_tokens} tokens. "
                 f"However, the request needs {turn.prompt_tokens + turn.output_tokens}."
             )
+        turn.output_tokens = min(turn.output_tokens, profile.longest_reply_tokens)
         return body, turn
 
     async def _turn(self, request: web.Request) -> web.StreamResponse:
@@ -219,7 +220,7 @@ class SimulatedNode:
         try:
             await engine.prefill(turn)
             await self._awake.wait()
-            headers = {}
+            headers = {"x-served-by": self.name}  # Routers pass it on, so clients see retention.
             if self._pool:
                 headers["x-kvhome-pool-tokens"] = str(turn.pool_tokens)
                 headers["x-kvhome-pool-seconds"] = f"{turn.load_s:.6f}"
