@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from router import engines
-from router.core.books import TurnRecord
 from router.core.cluster import Cluster
 from router.core.node import Node
+from router.core.records import TurnRecord
+from router.dialects.base import field_of
 from router.node_client import NodeClient
 from router.pool_share import PoolShare
 from router.settings import Health
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 _MODELS_EVERY_S = 10.0
 _METRICS_RETRY_S = 10.0
 _REFRESH_GAP_S = 0.2
+_REFRESH_BURST = 10
 _REFRESH_WAIT_S = 1.0
 
 
@@ -70,7 +72,7 @@ class Prober:
         self._client = client
         self._clock = clock
         self._refresh: asyncio.Task[None] | None = None
-        self._refreshed_at = float("-inf")
+        self._refreshes_paid_at = float("-inf")
 
     def follow_cluster(self) -> None:
         nodes = set(self._cluster.nodes.values())
@@ -117,9 +119,10 @@ class Prober:
     async def _refresh_all(self) -> None:
         # A larger cluster is asked less often, so wrong model names can't flood it.
         gap_s = _REFRESH_GAP_S * max(1, len(self.watches) / 4)
-        if self._clock() - self._refreshed_at < gap_s:
+        now = self._clock()
+        if self._refreshes_paid_at - now > _REFRESH_BURST * gap_s:
             return
-        self._refreshed_at = self._clock()
+        self._refreshes_paid_at = max(self._refreshes_paid_at, now) + gap_s
 
         async def ask(watch: Watch) -> None:
             if watch.node.health.up:
@@ -204,7 +207,8 @@ class Prober:
         except (ValueError, RecursionError):
             listed = []
         watch.models = [model for model in listed if isinstance(model.get("id"), str)]
-        lengths = (model.get("max_model_len") for model in watch.models)
+        # The first is vLLM's and SGLang's, the second llama.cpp's.
+        lengths = (m.get("max_model_len") or field_of(m.get("meta"), "n_ctx") for m in watch.models)
         watch.context_tokens = min((n for n in lengths if isinstance(n, int)), default=None)
         names = {model["id"] for model in watch.models}
         for model in watch.models:

@@ -7,6 +7,7 @@ from router.dialects.meters import DocumentMeter, EventMeter, Meter
 from router.errors import Refusal
 from router.proxy import headers
 from router.proxy.call import RETRY_AFTER, Call
+from router.proxy.repairs import opens_with_error
 from router.proxy.upstream import Connection
 from router.settings import Timeouts
 
@@ -138,6 +139,8 @@ class Relay:
             complete = complete or call.request.method == "HEAD"
         self._size += len(data)
         if data := self.meter.feed(data):
+            if call.is_repaired and self.is_stream and not call.status and opens_with_error(data):
+                self.status = 400  # Held back like any refusal, so that the original can follow.
             self._held.append(data)
             self._last = data
             if self.is_stream and not self.first_token_seen and call.dialect.token_marker in data:
@@ -147,10 +150,7 @@ class Relay:
             if not self.done.done():
                 self.done.set_result("")
             return
-        whole_is_better = self.status >= 400 or (
-            not self.is_stream and b"content-length" in self.noted
-        )
-        if not data or (whole_is_better and not call.status and self._size <= MAX_HELD):
+        if not data or (not call.status and self._size <= MAX_HELD and self._is_better_whole()):
             return
         self._watching = self.is_stream and not self.first_token_seen
         if call.status:
@@ -160,6 +160,13 @@ class Relay:
         self._on_progress(self)
         if self._protocol.writing_paused:
             self._wait_for_client()
+
+    def _is_better_whole(self) -> bool:
+        """Whether a part of it is of no use to the client, and would only rule out a retry."""
+        if self.status >= 400 or self.is_stream:
+            return self.status >= 400
+        is_json = self.noted.get(b"content-type", b"").startswith(b"application/json")
+        return b"content-length" in self.noted or (is_json and bool(self._call.dialect.operation))
 
     def _open(self) -> None:
         self.status, dialect = self._connection.status, self._call.dialect
