@@ -15,9 +15,9 @@ from loadtest.llama import gguf_file
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_smollm(path: Path) -> Path:
+def write_smollm(path: Path, repository: str = REPOSITORY) -> Path:
     wanted = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    source = Path(snapshot_download(REPOSITORY, allow_patterns=wanted))
+    source = Path(snapshot_download(repository, allow_patterns=wanted))
     config, tokenizer, chat = (json.loads((source / name).read_bytes()) for name in wanted[:3])
     ids = tokenizer["model"]["vocab"]
     vocabulary = gguf_file.Vocabulary(
