@@ -42,9 +42,9 @@ _KEEP_OPEN, _CLOSE = _Sent(True), _Sent(False)
 
 class Call:
     __slots__ = (
-        "_budget", "_chunked", "_held", "data", "dialect", "headers", "id", "keep_alive", "path",
-        "plain", "request", "started_at", "status", "target", "tenant", "trace",
-        "transport",
+        "_budget", "_chunked", "_held", "data", "dialect", "headers", "id", "is_repaired",
+        "keep_alive", "path", "plain", "request", "started_at", "status", "target", "tenant",
+        "trace", "transport",
     )  # fmt: skip
 
     def __init__(
@@ -65,6 +65,7 @@ class Call:
         """The body as it was sent."""
         self.plain = b""
         """The body with any compression undone."""
+        self.is_repaired = False
         self.headers = b""
         """The gateway's own lines of the reply's head."""
         self.status = 0

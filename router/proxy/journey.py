@@ -59,8 +59,7 @@ class Journey:
         self._repaired: Repaired | None = None
         if services.repairs.repairer.on and call.dialect.operation:
             self._repaired = services.repairs.apply(call, turn, fields)
-        repaired_body = self._repaired.body if self._repaired else None
-        self._outgoing = services.composer.body(call, fields, repaired_body)
+        self._compose(self._repaired)
 
     async def run(self) -> None:
         services, call = self._services, self._call
@@ -94,6 +93,12 @@ class Journey:
             relay, self._relay = self._relay, None
             if relay and not self._turn.answered and relay.status < 300 and relay.meter.usage:
                 self._account(relay)
+
+    def _compose(self, repaired: Repaired | None) -> None:
+        call, self._repaired = self._call, repaired
+        call.is_repaired = repaired is not None and not repaired.dry_run
+        body = repaired.body if repaired else None
+        self._outgoing = self._services.composer.body(call, self._fields, body)
 
     async def _choose(self, tried: list[str]) -> Choice:
         services, turn, trace = self._services, self._turn, self._call.trace
@@ -135,6 +140,9 @@ class Journey:
 
     async def _attempt(self, choice: Choice) -> tuple[Relay | None, str]:
         services, call, turn, node = self._services, self._call, self._turn, choice.node
+        if self._repaired and not repairs.pays_at(node, turn):
+            services.repairs.lapse(call, turn, self._fields, self._repaired)
+            self._compose(None)
         services.dispatcher.place(turn, choice)
         call.headers = b"x-kvhome-node: %b\r\n" % node.name.encode()
         tag, has_adapter = 0, False
@@ -194,10 +202,9 @@ class Journey:
             return False
         if relay.status < 400 or relay.status in _NOT_ABOUT_THE_PROMPT:
             return False
-        self._services.repairs.withdraw(self._call, self._turn)
+        self._services.repairs.withdraw(self._call, self._turn, self._repaired)
         self._services.accounts.incident("retry", "repair_refused")
-        self._repaired = None
-        self._outgoing = self._services.composer.body(self._call, self._fields)
+        self._compose(None)
         return True
 
     def _finish(self, node: Node, relay: Relay, reason: str, erring: list[Node]) -> None:
@@ -224,7 +231,8 @@ class Journey:
         if not call.dialect.operation:
             return
         try:
-            services.accounts.answered(call, turn, relay, self._repaired)
+            repaired = self._repaired and repairs.confirmed(self._repaired, relay.meter.usage)
+            services.accounts.answered(call, turn, relay, repaired)
             if services.repairs.repairer.on and (usage := relay.meter.usage):
                 services.repairs.repairer.answered(call.tenant, turn.thread.key, usage.prompt)
         except Exception:
