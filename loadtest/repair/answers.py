@@ -7,6 +7,7 @@ note), which shows how often the new answer comes by chance.
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 import urllib.request
 from collections import Counter, defaultdict
@@ -24,6 +25,7 @@ from router.repair.settings import RepairSettings
 WAYS = ("unrepaired", "repaired", "stale")
 VERDICTS = ("new", "old", "unclear")
 
+_REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _PATH = "/v1/chat/completions"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -57,16 +59,32 @@ def _answers(url: str, most: int | None) -> Iterator[dict[str, str]]:
             yield {"group": case.group, "way": way, "verdict": verdict, "answer": answer}
 
 
-@click.command(help=__doc__, epilog="Example: python -m loadtest.repair.answers model.gguf -- -t 4")
-@click.argument(
-    "model", type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+def _default_model(directory: Path, llama_server: Path) -> Path:
+    from loadtest.llama.smollm import write_smollm  # Its libraries are slow to import.
+
+    full, small = write_smollm(directory / "f16.gguf", _REPOSITORY), directory / "q8_0.gguf"
+    command = [llama_server.with_name("llama-quantize"), full, small, "Q8_0"]
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    full.unlink()
+    return small
+
+
+@click.command(help=__doc__, epilog="Example: python -m loadtest.repair.answers --cases 5 -- -t 4")
+@click.option(
+    "--model",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help=f"A GGUF file. By default {_REPOSITORY} is downloaded (3.4 GB) and converted to Q8_0.",
 )
 @click.option("--cases", "most", type=click.IntRange(1), help="Stop after this many of the 60.")
 @click.option("--llama-server", default="llama-server", help="The engine's program.")
 @click.option("--json", "as_json", is_flag=True, help="Print each answer instead of the table.")
 @click.argument("engine_flags", nargs=-1)
 def main(
-    model: Path, most: int | None, llama_server: str, as_json: bool, engine_flags: tuple[str, ...]
+    model: Path | None,
+    most: int | None,
+    llama_server: str,
+    as_json: bool,
+    engine_flags: tuple[str, ...],
 ) -> None:
     program = shutil.which(llama_server)
     if program is None:
@@ -76,6 +94,7 @@ def main(
         tempfile.TemporaryDirectory() as directory,
         Cluster(Path(directory), os.path.abspath(program)) as cluster,
     ):
+        model = model or _default_model(Path(directory), Path(program))
         engine = cluster.engine(model, "-c", "1024", "-np", "1", *engine_flags)
         for row in _answers(engine.url, most):
             counts[row["group"]][row["way"], row["verdict"]] += 1
