@@ -13,9 +13,10 @@ from loadtest.replay.outlines import outlines
 from loadtest.replay.results import WINDOW_S, Result
 from loadtest.replay.setting import Plan
 from loadtest.traces import InputError, Request, Session
-from loadtest.traces.model import continues
+from loadtest.traces.model import continues, shared_tokens
 from router.core.directory import Prompt
 from router.core.dispatcher import Dispatcher, Turn
+from router.core.ledger import Split, Usage, split
 from router.core.placement import Choice
 from router.errors import Refusal
 from router.settings import Settings
@@ -43,7 +44,7 @@ class _Client:
         for index, request in enumerate(session.requests):
             for earlier in request.after:
                 self.followers[earlier].append(index)
-        self.answered_by: dict[int, Engine[_Call]] = {}
+        self.answered_by: dict[int, tuple[str, Engine[_Call]]] = {}
 
 
 @dataclass(slots=True, eq=False)
@@ -102,21 +103,32 @@ class _Simulation:
 
     def finished(self, job: Job[_Call]) -> None:
         call, result, usage = job.owner, self._result, job.usage
-        tokens = self._dispatcher.settle(call.turn, usage, job.load_s)
-        assert tokens is not None and call.first_token_at is not None
-        result.ledger.add(tokens, call.turn.route, usage.output)
+        self._dispatcher.settle(call.turn, usage, job.load_s)
+        assert call.first_token_at is not None
+        result.ledger.add(self._split(call, usage), call.turn.route, usage.output)
         result.decode_s += self._events.now - call.first_token_at
         result.decoded_tokens += max(0, usage.output - 1)
         self._dispatcher.end(call.turn)
         if self._baseline and call.ask:
             self._baseline.finished(call.ask, call.node)
         client = call.client
-        client.answered_by[call.index] = self._fleet.engines[call.node]
+        client.answered_by[call.index] = call.node, self._fleet.engines[call.node]
         self._fleet.stop_if_drained(call.node)
         for index in client.followers[call.index]:
             client.waits_for[index] -= 1
             if not client.waits_for[index]:
                 self._think(client, index)
+
+    @staticmethod
+    def _split(call: _Call, usage: Usage) -> Split:
+        """By the trace's own record of the previous turn, which the gateway can only estimate."""
+        request, client = call.request, call.client
+        if request.previous is None:
+            return split(usage, 0, 0, moved=False)
+        previous = client.session.requests[request.previous]
+        stored = sum([tokens for _, tokens in previous.runs])
+        moved = client.answered_by.get(request.previous, (call.node,))[0] != call.node
+        return split(usage, stored, shared_tokens(request.runs, previous.runs), moved)
 
     def _open(self, session: Session) -> None:
         client = _Client(session, self._plan, self._events.now)
@@ -170,7 +182,7 @@ class _Simulation:
         index, block = call.request.previous, self._plan.block_tokens
         if self._plan.setting.profile.keeps_output and index is not None:
             previous = call.client.session.requests[index]
-            here = call.client.answered_by.get(index) is engine
+            here = call.client.answered_by.get(index) == (call.node, engine)
             if here and continues(call.request, previous, block):
                 whole = previous.input_tokens - previous.input_tokens % block
                 return whole, previous.input_tokens - whole + previous.output_tokens

@@ -74,6 +74,8 @@ class Trace:
 
     def repeated(self, times: int) -> "Trace":
         """With copies of every session. A copy shares no text with the sessions of other copies."""
+        if times == 1:
+            return self
         runs = (r.runs for session in self.sessions for r in session.requests)
         stride = 1 + max((segment for each in runs for segment, _ in each), default=0)
         sessions = list(self.sessions)

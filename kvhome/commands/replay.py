@@ -1,0 +1,122 @@
+"""`kvhome replay`: a trace through kvhome's placement and other routers', on simulated nodes."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvhome.admin_client import AdminClient, admin_options
+from kvhome.commands import simulating
+
+
+@click.command(epilog="Example: kvhome replay trace.jsonl --scenario rolling-restart --no-pool")
+@click.argument("words", metavar="[TRACE]", nargs=-1)
+@click.option(
+    "--policy",
+    "names",
+    metavar="NAME ...",
+    multiple=True,
+    help="Such as kvhome, round-robin or cache-aware.  [default: all]",
+)
+@simulating.setting_options
+@click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Average this many runs.")
+@click.option("--unbounded", is_flag=True, help="Caches have no limit; no session is left out.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Draw to this PNG, SVG or PDF file.")
+@click.option(
+    "--fit-profile",
+    type=click.Path(path_type=Path),
+    help="Only write a profile of the nodes of the gateway at --admin to this file.",
+)
+@admin_options
+def replay(
+    words: tuple[str, ...],
+    names: tuple[str, ...],
+    seeds: int,
+    unbounded: bool,
+    plot: Path | None,
+    fit_profile: Path | None,
+    admin: AdminClient,
+    **given: Any,
+) -> None:
+    """Simulate a trace under kvhome's placement and other routers' rules.
+
+    TRACE is a WEKA or Mooncake trace, or one from `kvhome serve --record-trace`: a file, a folder
+    or an archive. Without it, agent sessions are generated. Times are to the first token.
+    """
+    from loadtest.replay import table
+    from loadtest.replay.workers import Task, cores, run, workers
+
+    with simulating.plain_errors():
+        if fit_profile:
+            _fit(admin, given["profile"], fit_profile, given["as_json"])
+            return
+        path, policies = _trace_and_policies(words, names)
+        if plot:
+            simulating.check_picture(plot)
+        work = simulating.workload(path, given, unbounded)
+        if not given["as_json"]:
+            click.echo(work.describe())
+        tasks = [
+            Task(0, replace(work.setting, seed=work.setting.seed + n), policy, work.knobs[policy])
+            for policy in policies
+            for n in range(seeds)
+        ]
+        jobs = min(given["jobs"] or cores(), len(tasks))
+        with workers([work.trace], jobs) as pool, simulating.progress_bar() as bar:
+            results = list(bar.track(pool.imap(run, tasks), len(tasks), description="Replaying"))
+        runs = {policy: results[n * seeds : (n + 1) * seeds] for n, policy in enumerate(policies)}
+        figures = {
+            policy: table.averaged([result.summary() for result in each])
+            for policy, each in runs.items()
+        }
+        if given["as_json"]:
+            report = {"version": 1, "simulated": True, **work.facts, "seeds": seeds}
+            click.echo(json.dumps(report | {"policies": figures}, indent=2))
+        else:
+            click.echo("Mean, p50 and p99 are times to the first token of returning turns.\n")
+            simulating.show(table.table(figures))
+            click.echo("\n".join(["", *table.verdict(figures)]))
+        if plot:
+            from loadtest.replay import plots
+
+            plots.policies(plot, figures, {policy: each[0] for policy, each in runs.items()})
+
+
+def _trace_and_policies(
+    words: tuple[str, ...], names: tuple[str, ...]
+) -> tuple[Path | None, list[str]]:
+    """Click gives an option one value, so the rest of `--policy a b` arrives among `words`."""
+    from loadtest.replay.simulation import POLICIES
+
+    more = [word for word in words if names and word.lower().replace("_", "-") in POLICIES]
+    paths = [word for word in words if word not in more]
+    if len(paths) > 1:
+        raise click.UsageError(
+            f"{paths[0]!r} and {paths[1]!r}: give one trace (a folder may hold several files),"
+            f" and policies out of {', '.join(POLICIES)}"
+        )
+    listed = [name for each in (*names, *more) for name in each.split(",")]
+    policies = list(dict.fromkeys(map(simulating.policy_named, listed))) or list(POLICIES)
+    return Path(paths[0]) if paths else None, policies
+
+
+def _fit(admin: AdminClient, base: str, path: Path, as_json: bool) -> None:
+    import msgspec
+
+    from loadtest.replay import profile
+
+    try:
+        nodes = msgspec.convert(
+            admin.call("GET", "/api/status")["nodes"], list[profile.NodeFigures]
+        )
+    except (msgspec.ValidationError, KeyError, TypeError):
+        raise click.ClickException(f"{admin.url} is not kvhome's admin port") from None
+    fitted, missing = profile.fit(nodes, profile.load(base))
+    path.write_text(fitted.toml())
+    if as_json:
+        click.echo(json.dumps({"profile": msgspec.to_builtins(fitted), "unmeasured": missing}))
+    else:
+        rest = f" Not measured, and so taken from {base}: {', '.join(missing)}." if missing else ""
+        click.echo(f"Wrote {path}. Use it with --profile.{rest}")

@@ -1,0 +1,173 @@
+"""`kvhome tune`: searches the weights of placement on a trace."""
+
+import json
+import tomllib
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kvhome.commands import simulating
+
+if TYPE_CHECKING:
+    from loadtest.tune import Judgement, Search
+
+_OBJECTIVES = {"mean": "ttft_mean", "p99": "ttft_p99", "recomputed": "recomputed_tokens"}
+_VERDICTS = {
+    "better": "The gain is larger than the noise.",
+    "noise": "The gain is within noise: keep the settings that you have.",
+    "worse": "What the search found is worse there: keep the settings that you have.",
+}
+
+
+@click.command(epilog="Example: kvhome tune trace.jsonl --objective p99 --min-retention 0.96")
+@click.argument("trace", type=click.Path(path_type=Path), required=False)
+@click.option(
+    "--objective",
+    type=click.Choice(list(_OBJECTIVES), case_sensitive=False),
+    default="mean",
+    show_default=True,
+    help="What to lower: returning turns' first-token time, or recomputed tokens.",
+)
+@click.option("--min-retention", type=simulating.Number(0, 1), default=0.0, help="Such as 0.96.")
+@click.option("--trials", type=click.IntRange(1), default=60, show_default=True, help="At most.")
+@click.option(
+    "--seconds",
+    type=simulating.Number(0.001, 1e9),
+    default=200.0,
+    show_default=True,
+    help="Begin no trial after this long.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(2, 100),
+    default=5,
+    show_default=True,
+    help="Runs on the held-out sessions.",
+)
+@click.option("--policy", default="kvhome", help="Tune this baseline instead; writes no weights.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="kvhome-weights.toml",
+    show_default=True,
+    help="For `kvhome serve --config`.",
+)
+@click.option(
+    "--plot",
+    type=click.Path(path_type=Path),
+    help="Latency against retention.  [default: --out, ending in .png]",
+)
+@simulating.setting_options
+def tune(
+    trace: Path | None, policy: str, out: Path, plot: Path | None, seeds: int, **given: Any
+) -> None:
+    """Search the weights that suit a trace, on simulated nodes.
+
+    It tunes on half of the sessions and reports on the rest. Ctrl-C keeps the best so far.
+    TRACE is as for `kvhome replay`.
+    """
+    simulating.need("optuna")
+    from loadtest.replay import knobs
+    from loadtest.replay.simulation import OURS
+    from loadtest.replay.workers import cores, workers
+    from loadtest.tune import Goal, Search, halves
+
+    policy = simulating.policy_named(policy)
+    if not (space := knobs.searched(policy)):
+        raise click.UsageError(f"the policy {policy} has nothing to tune")
+    if policy == OURS:
+        _check_replaceable(out)
+        plot = plot or out.with_suffix(".png")
+    if plot:
+        simulating.check_picture(plot)
+    with simulating.plain_errors():
+        work = simulating.workload(trace, given)
+        goal = Goal(_OBJECTIVES[given["objective"]], given["min_retention"])
+        search = Search(work.setting, policy, work.knobs[policy], space, goal)
+        parts, jobs = halves(work.trace, work.setting.seed), given["jobs"] or cores()
+        click.echo(work.describe(), err=given["as_json"])
+        judgement = None
+        try:
+            with workers(parts, jobs) as pool, simulating.progress_bar() as bar:
+                task = bar.add_task("Searching", total=1)
+                budget = given["trials"], given["seconds"]
+                search.run(pool, jobs, *budget, lambda spent: bar.update(task, completed=spent))
+                bar.add_task("Checking on the held-out sessions", total=None)
+                judgement = search.judge(pool, seeds)
+        except KeyboardInterrupt:
+            if not search.trials:
+                raise
+        lines = _findings(search, judgement)
+        if policy == OURS:
+            weights = [f"{name} = {value!r}" for name, value in search.best.knobs.items()]
+            comments = [f"# {line}" for line in lines]
+            out.write_text("\n".join([*comments, "[weights]", *weights, ""]))
+            lines.append(f"Wrote {out}. Load it with: kvhome serve --config {out}")
+        else:
+            lines.append(
+                " ".join(f"--set {policy}.{n}={v:g}" for n, v in search.best.knobs.items())
+            )
+        if plot:
+            from loadtest.replay import plots
+
+            plots.trials(plot, [t.figures for t in search.trials], search.best.figures, goal.figure)
+            lines.append(f"Drew {plot}.")
+    report = {"version": 1, "simulated": True, **work.facts, **_report(search, judgement)}
+    click.echo(json.dumps(report, indent=2) if given["as_json"] else "\n".join(lines))
+    if judgement is None:
+        raise click.Abort
+    if goal.shortfall(search.best.figures):
+        raise click.ClickException(f"no trial reached a retention of {goal.min_retention:.1%}")
+
+
+def _check_replaceable(out: Path) -> None:
+    simulating.check_writable(out)
+    try:
+        others = out.exists() and set(tomllib.loads(out.read_text("utf-8-sig"))) - {"weights"}
+    except (OSError, ValueError):
+        others = True
+    if others:
+        raise click.ClickException(f"{out} holds more than weights; choose another --out")
+
+
+def _findings(search: "Search", judgement: "Judgement | None") -> list[str]:
+    from loadtest.replay.table import cell
+
+    figure = search.goal.figure
+    start, best = (cell(figure, t.figures[figure]) for t in (search.trials[0], search.best))
+    lines = [f"Tuning half, {len(search.trials)} simulated trials: {figure} {start} -> {best}."]
+    if judgement is None:
+        return [*lines, "Interrupted: the best so far was not checked on the held-out half."]
+
+    def spread(name: str, runs: list[dict[str, Any]]) -> str:
+        values = [run[name] or 0.0 for run in runs]
+        return f"{cell(name, fmean(values))} +- {cell(name, stdev(values))}"
+
+    lines.append(f"Held-out half, mean +- standard deviation over {len(judgement.after)} seeds:")
+    for name in (*_OBJECTIVES.values(), "retention"):
+        before, after = spread(name, judgement.before), spread(name, judgement.after)
+        lines.append(f"  {name:18} {before} -> {after}")
+    gain, margin = judgement.gain
+    lines.append(f"Gain in {figure}: {gain:.1%} +- {margin:.1%} (95% interval).")
+    lines.append(_VERDICTS[judgement.verdict])
+    if any(search.goal.shortfall(run) for run in judgement.after):
+        lines.append(f"Retention fell below {search.goal.min_retention:.1%} in a held-out run.")
+    return lines
+
+
+def _report(search: "Search", judgement: "Judgement | None") -> dict[str, Any]:
+    held_out = None
+    if judgement:
+        gain, margin = judgement.gain
+        held_out = {"gain": gain, "margin": margin, "verdict": judgement.verdict}
+        held_out |= {"before": judgement.before, "after": judgement.after}
+    return {
+        "policy": search.policy,
+        "objective": search.goal.figure,
+        "trials": len(search.trials),
+        "best": search.best.knobs,
+        "tuning": {"before": search.trials[0].figures, "after": search.best.figures},
+        "held_out": held_out,
+    }

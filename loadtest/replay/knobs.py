@@ -1,0 +1,53 @@
+"""What can be set of each policy, and the ranges in which `kvhome tune` searches."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from loadtest.replay.baselines import BASELINES, Knob
+from loadtest.replay.simulation import OURS
+from loadtest.traces import InputError
+from router.weights import Weights
+
+# `compute` is the unit in which the others are reckoned, so it is not searched.
+_RANGES = {
+    "wait": (0.3, 3.0),
+    "others": (0.01, 1.0),
+    "memory": (0.1, 10.0),
+    "stickiness_s": (0.1, 20.0),
+    "ring_stickiness_s": (0.05, 2.0),
+    "active_s": (100.0, 1500.0),
+}
+
+
+def searched(policy: str) -> Mapping[str, Knob]:
+    if policy != OURS:
+        return BASELINES[policy].KNOBS
+    return {name: Knob(getattr(Weights(), name), *bounds) for name, bounds in _RANGES.items()}
+
+
+def assigned(weights: Weights, assignments: Iterable[str]) -> dict[str, dict[str, float]]:
+    """By policy. An assignment is `weights.NAME=VALUE` or `BASELINE.NAME=VALUE`."""
+    knobs = {
+        policy: {name: float(knob.default) for name, knob in rule.KNOBS.items()}
+        for policy, rule in BASELINES.items()
+    }
+    knobs[OURS] = msgspec.structs.asdict(weights)
+    for assignment in assignments:
+        key, _, text = (part.strip() for part in assignment.lower().partition("="))
+        table, _, name = key.partition(".")
+        policy = OURS if table == "weights" else table
+        if name not in knobs.get(policy, ()):
+            names = ", ".join(f"{table}.{name}" for name in knobs.get(policy, ()))
+            raise InputError(f"--set {key!r} is none of {names or 'weights.NAME or POLICY.NAME'}")
+        try:
+            value = knobs[policy][name] = float(text)
+            msgspec.convert(knobs[OURS], Weights)
+        except ValueError as error:
+            raise InputError(f"--set {key}: {error}") from None
+        # Below its range a rule may fit no node at all.
+        least = 0.0 if policy == OURS else BASELINES[policy].KNOBS[name].low
+        if not least <= value < math.inf:
+            raise InputError(f"--set {key} must be a finite number of at least {least:g}")
+    return knobs

@@ -1,0 +1,155 @@
+"""Searches a policy's settings on one half of the sessions, and judges them on the other."""
+
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from multiprocessing.pool import Pool
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import optuna
+
+from loadtest.replay.baselines import Knob
+from loadtest.replay.setting import Setting
+from loadtest.replay.table import Figures, averaged
+from loadtest.replay.workers import Task, run
+from loadtest.traces import InputError, Session, Trace
+
+TUNING, HELD_OUT = 0, 1
+"""The halves' places among the workers' traces."""
+
+_SEEDS_PER_TRIAL = 2
+_RANDOM_TRIALS = 8
+# Student's t for 95%, two-sided, by degrees of freedom. The last also serves for more.
+_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
+
+
+def halves(trace: Trace, seed: int) -> tuple[Trace, Trace]:
+    """Each half puts the load of the whole on the cluster."""
+    sessions = list(trace.sessions)
+    clocked = all(session.start_s is not None for session in sessions)
+    if clocked:
+        sessions.sort(key=lambda session: session.start_s or 0.0)
+    else:
+        random.Random(seed).shuffle(sessions)
+    middle = len(sessions) // 2
+    parts = sessions[:middle], sessions[middle:]
+    for part in parts:
+        if all(request.previous is None for session in part for request in session.requests):
+            raise InputError("too little to tune on: each half needs a session of several turns")
+    first, second = (
+        replace(trace, sessions=_from_zero(part))
+        if clocked
+        else replace(trace, sessions=part).repeated(2)
+        for part in parts
+    )
+    return first, second
+
+
+def _from_zero(sessions: list[Session]) -> list[Session]:
+    began = sessions[0].start_s or 0.0
+    return [replace(session, start_s=(session.start_s or 0.0) - began) for session in sessions]
+
+
+class Goal(NamedTuple):
+    figure: str
+    """What is to be lowest."""
+    min_retention: float = 0.0
+
+    def shortfall(self, figures: Figures) -> float:
+        return max(0.0, self.min_retention - float(figures["retention"] or 0.0))
+
+
+class Trial(NamedTuple):
+    knobs: dict[str, float]
+    figures: Figures
+
+
+class Judgement(NamedTuple):
+    """On the held-out half: one run per seed, with the same seeds before and after."""
+
+    figure: str
+    before: list[Figures]
+    after: list[Figures]
+
+    @property
+    def gain(self) -> tuple[float, float]:
+        """The share by which the figure fell, and the half-width of its 95% interval."""
+        pairs = zip(self.before, self.after, strict=True)
+        drops = [before[self.figure] - after[self.figure] for before, after in pairs]
+        scale = fmean(before[self.figure] for before in self.before) or 1.0
+        margin = _T_95[min(len(drops) - 1, len(_T_95)) - 1] * stdev(drops) / len(drops) ** 0.5
+        return fmean(drops) / scale, margin / scale
+
+    @property
+    def verdict(self) -> str:
+        gain, margin = self.gain
+        return "noise" if abs(gain) <= margin else "better" if gain > 0 else "worse"
+
+
+@dataclass
+class Search:
+    setting: Setting
+    policy: str
+    start: dict[str, float]
+    space: Mapping[str, Knob]
+    goal: Goal
+    trials: list[Trial] = field(default_factory=list)
+    """The first is `start`."""
+
+    @property
+    def best(self) -> Trial:
+        goal = self.goal
+        return min(self.trials, key=lambda t: (goal.shortfall(t.figures), t.figures[goal.figure]))
+
+    def run(
+        self, pool: Pool, jobs: int, most: int, seconds: float, advance: Callable[[float], None]
+    ) -> None:
+        """`advance` is told the share of the budget that is spent."""
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(
+            n_startup_trials=_RANDOM_TRIALS, seed=self.setting.seed
+        )
+        study = optuna.create_study(sampler=sampler)
+        within = {name: min(max(self.start[name], k.low), k.high) for name, k in self.space.items()}
+        study.enqueue_trial(within)
+        began, spent = time.monotonic(), 0.0
+        while spent < 1:
+            size = min(-(-jobs // _SEEDS_PER_TRIAL), most - len(self.trials))
+            asked = [study.ask() for _ in range(size)]
+            knobs = [self._suggest(trial) for trial in asked]
+            runs = self._replay(pool, TUNING, knobs, _SEEDS_PER_TRIAL)
+            for trial, tried, each in zip(asked, knobs, runs, strict=True):
+                self.trials.append(Trial(tried, averaged(each)))
+                study.tell(trial, self._loss(self.trials[-1].figures))
+            spent = max(len(self.trials) / most, (time.monotonic() - began) / seconds)
+            advance(spent)
+
+    def judge(self, pool: Pool, seeds: int) -> Judgement:
+        if self.best.knobs == self.start:
+            (runs,) = self._replay(pool, HELD_OUT, [self.start], seeds)
+            return Judgement(self.goal.figure, runs, runs)
+        before, after = self._replay(pool, HELD_OUT, [self.start, self.best.knobs], seeds)
+        return Judgement(self.goal.figure, before, after)
+
+    def _suggest(self, trial: optuna.Trial) -> dict[str, float]:
+        found = {n: trial.suggest_float(n, k.low, k.high, log=True) for n, k in self.space.items()}
+        if not trial.number:
+            return self.start
+        return self.start | {name: float(f"{value:.3g}") for name, value in found.items()}
+
+    def _loss(self, figures: Figures) -> float:
+        """A point of missing retention weighs as much as half the figure."""
+        return float(figures[self.goal.figure]) * (1 + 50 * self.goal.shortfall(figures))
+
+    def _replay(
+        self, pool: Pool, half: int, knobs: list[dict[str, float]], seeds: int
+    ) -> list[list[Figures]]:
+        tasks = [
+            Task(half, replace(self.setting, seed=self.setting.seed + n), self.policy, each)
+            for each in knobs
+            for n in range(seeds)
+        ]
+        runs = [result.summary() for result in pool.imap(run, tasks)]
+        return [runs[at : at + seeds] for at in range(0, len(runs), seeds)]
