@@ -17,9 +17,10 @@ from kvpool.client import PoolClient
 from kvpool.errors import PoolError
 from kvpool.server import PoolServer
 from router import config, listening, request_log
-from router.admin import guard
+from router.admin import dashboard, guard
 from router.admin.app import Admin
 from router.admin.operations import Operations
+from router.admin.reports import Reports
 from router.admin.status import Observer
 from router.core.books import Books
 from router.core.budgets import ByteBudget, RetryBudget
@@ -282,6 +283,8 @@ class Gateway:
         if otlp.is_wanted(self.settings.otlp_endpoint, "metrics"):
             self._spawn(metrics.export_forever(self.settings.otlp_endpoint))
         app = Admin(self.operations, metrics, lambda: self.settings.access).app()
+        app.add_routes(Reports(self.books, self._services.peers, lambda: self.settings).routes())
+        app.add_routes(dashboard.routes())
         runner = web.AppRunner(app, shutdown_timeout=1, **listening.HTTP_OPTIONS)
         await runner.setup()
         self._stack.push_async_callback(runner.cleanup)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from router.core.books import TurnRecord
 from router.core.node import Node
+from router.core.records import TurnRecord
 from router.engines import AdapterReport
 
 MAX_HELD = 4096

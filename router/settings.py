@@ -11,6 +11,8 @@ from router.weights import Weights
 
 MIB = 1 << 20
 
+Speed = Annotated[float, Meta(ge=0.001, le=1e9)]
+
 
 class NodeSettings(Section, frozen=True, kw_only=True):
     url: Annotated[str, doc("The engine's base URL.")]
@@ -97,6 +99,19 @@ class Tls(Section, frozen=True, kw_only=True):
     node_ca: Annotated[str | None, doc("PEM authorities for `https` nodes.")] = None
 
 
+class Rates(Section, frozen=True, kw_only=True):
+    prefill_tokens_per_gpu_s: Annotated[
+        Speed | None, doc("Prompt tokens that one GPU computes a second. Turns the estimates on.")
+    ] = None
+    models: Annotated[dict[str, Speed], doc("That rate, for each model that differs.")] = {}
+    gpu_watts: Annotated[Amount | None, doc("What one GPU draws, with its overhead.")] = None
+    price_per_gpu_hour: Annotated[Amount | None, doc("What one GPU costs an hour.")] = None
+    price_per_kwh: Annotated[Amount | None, doc("What energy costs, if billed apart.")] = None
+    currency: Annotated[
+        Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,8}\Z")], doc("The prices' unit.")
+    ] = "USD"
+
+
 class Settings(Section, frozen=True, kw_only=True):
     nodes: Annotated[list[str | NodeSettings], doc("The engines: URLs or tables.")] = []
     host: Annotated[str, doc("The data port's address.")] = "127.0.0.1"
@@ -151,4 +166,5 @@ class Settings(Section, frozen=True, kw_only=True):
     retries: Retries = field(default_factory=Retries)
     access: Access = field(default_factory=Access)
     tls: Tls = field(default_factory=Tls)
+    rates: Rates = field(default_factory=Rates)
     repair: RepairSettings = field(default_factory=RepairSettings)

@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 
-from msgspec import Struct
-
-from router.core.ledger import Ledger, Route, Split
+from router.core.appends import SLACK_TOKENS, Appends, miss_of
+from router.core.client_books import ClientBooks
+from router.core.ledger import Ledger
+from router.core.records import OTHER, Incident, TurnRecord
+from router.core.session_books import SessionBooks
+from router.core.timeline import Timeline
 
 MAX_SERIES = 100
-OTHER = "other"
 
 # The boundaries that the GenAI semantic conventions advise, extended to long prompts.
 FIRST_TOKEN_BOUNDS = (
@@ -17,32 +19,6 @@ FIRST_TOKEN_BOUNDS = (
 )
 DURATION_BOUNDS = tuple(0.01 * 2**power for power in range(17))
 TOKEN_BOUNDS = tuple(float(4**power) for power in range(12))
-
-
-class TurnRecord(Struct, tag="turn", gc=False):
-    """One answered turn."""
-
-    model: str
-    operation: str
-    node: str
-    route: Route
-    tokens: Split | None
-    """None if the engine reported no usage."""
-    output_tokens: int
-    first_token_s: float | None
-    duration_s: float
-    cause: str | None = None
-    """Why the client's prompt no longer began with its previous one."""
-    repaired: tuple[str, ...] = ()
-    repair_saved_tokens: int = 0
-    repair_dry_run: bool = False
-
-
-class Incident(Struct, frozen=True, tag="incident"):
-    """A refusal, a retry or a broken reply. Neither field ever holds a client's text."""
-
-    kind: str
-    reason: str
 
 
 class Histogram:
@@ -77,6 +53,11 @@ class Timings:
 class Books:
     def __init__(self) -> None:
         self.by_node: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self.appends: defaultdict[str, Appends] = defaultdict(Appends)
+        """By node."""
+        self.clients = ClientBooks()
+        self.sessions = SessionBooks()
+        self.timeline = Timeline()
         self.routes: Counter[str] = Counter()
         self.incidents: Counter[Incident] = Counter()
         self.timings: dict[tuple[str, str], Timings] = {}
@@ -97,17 +78,29 @@ class Books:
         timings.duration.add(entry.duration_s)
         if entry.first_token_s is not None:
             timings.first_token.add(entry.first_token_s)
-        if entry.tokens is None:
+        if (tokens := entry.tokens) is None:
             self.unreported_turns += 1
             return
-        timings.input_tokens.add(sum(entry.tokens))
+        prompt, reread = sum(tokens), tokens.rewritten + tokens.moved + tokens.evicted
+        timings.input_tokens.add(prompt)
         timings.output_tokens.add(entry.output_tokens)
-        self.by_node[entry.node].add(entry.tokens, entry.route, entry.output_tokens)
+        if entry.ended_at >= self.timeline.due:
+            self.timeline.mark(entry.ended_at, self.ledger)
+        self.by_node[entry.node].add(tokens, entry.route, entry.output_tokens)
+        account = self.clients.account(entry.client, entry.model, entry.tenant)
+        account.add(entry, tokens, prompt, reread)
+        self.sessions.add(entry, prompt, reread)
+        predicted = entry.predicted_tokens
+        if entry.clean_append and predicted > SLACK_TOKENS and not tokens.unknown:
+            miss = miss_of(tokens, predicted, entry.head_tokens) if reread else None
+            self.appends[entry.node].add(miss)
+            account.add_append(predicted, miss, reread)
 
     def keep_nodes(self, names: set[str]) -> None:
         """Folds the ledgers of nodes that have left into the total."""
         for name in self.by_node.keys() - names:
             self._retired += self.by_node.pop(name)
+            self.appends.pop(name, None)
 
     def first_token(self) -> Histogram:
         merged = Histogram(FIRST_TOKEN_BOUNDS)

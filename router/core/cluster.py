@@ -65,9 +65,6 @@ class Cluster:
         self._candidates.clear()
         self._listed = frozenset().union(*(node.models or () for node in self.nodes.values()))
 
-    def lists(self, model: str) -> bool:
-        return model in self._listed
-
     def candidates(self, model: str) -> Candidates:
         """An empty `model` fits every node. Refuses if no node can serve it."""
         key = model if not model or model in self._listed else None

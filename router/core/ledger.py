@@ -1,5 +1,7 @@
 """Puts every prompt token of an answered turn in exactly one bucket."""
 
+import operator
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -61,22 +63,36 @@ class Ledger(Struct):
     def add(self, tokens: Split, route: Route, output_tokens: int = 0) -> None:
         self.turns += 1
         self.output_tokens += output_tokens
-        for index, count in enumerate(tokens):
-            if count:
-                self.buckets[index] += count
-        if route != "new":
+        cached, pool, new, rewritten, moved, evicted, unknown = tokens
+        buckets = self.buckets
+        buckets[0] += cached
+        buckets[2] += new
+        prompt = cached + new
+        if pool or rewritten or moved or evicted or unknown:  # Most turns have none of these.
             prompt = sum(tokens)
+            buckets[1] += pool
+            buckets[3] += rewritten
+            buckets[4] += moved
+            buckets[5] += evicted
+            buckets[6] += unknown
+        if route != "new":
             self.returning_tokens += prompt
             if route == "home":
                 self.home_tokens += prompt
 
     def __add__(self, other: "Ledger") -> "Ledger":
+        return self._combined(other, operator.add)
+
+    def __sub__(self, other: "Ledger") -> "Ledger":
+        return self._combined(other, operator.sub)
+
+    def _combined(self, other: "Ledger", combine: Callable[[int, int], int]) -> "Ledger":
         return Ledger(
-            self.turns + other.turns,
-            self.output_tokens + other.output_tokens,
-            [ours + theirs for ours, theirs in zip(self.buckets, other.buckets, strict=True)],
-            self.returning_tokens + other.returning_tokens,
-            self.home_tokens + other.home_tokens,
+            combine(self.turns, other.turns),
+            combine(self.output_tokens, other.output_tokens),
+            list(map(combine, self.buckets, other.buckets)),
+            combine(self.returning_tokens, other.returning_tokens),
+            combine(self.home_tokens, other.home_tokens),
         )
 
     @property
@@ -86,6 +102,12 @@ class Ledger(Struct):
     @property
     def prompt_tokens(self) -> int:
         return sum(self.buckets)
+
+    @property
+    def recomputed_tokens(self) -> int:
+        """The re-read tokens: computed, although their thread had sent them before."""
+        tokens = self.tokens
+        return tokens.rewritten + tokens.moved + tokens.evicted
 
     @property
     def retention(self) -> float | None:
@@ -98,13 +120,12 @@ class Ledger(Struct):
         return (tokens.cached + tokens.pool) / known if known else None
 
     def summary(self) -> dict[str, object]:
-        tokens = self.tokens
         return {
             "turns": self.turns,
             "prompt_tokens": self.prompt_tokens,
             "output_tokens": self.output_tokens,
-            "tokens": tokens._asdict(),
-            "recomputed_tokens": tokens.rewritten + tokens.moved + tokens.evicted,
+            "tokens": self.tokens._asdict(),
+            "recomputed_tokens": self.recomputed_tokens,
             "retention": self.retention,
             "hit_rate": self.hit_rate,
         }

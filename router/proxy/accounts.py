@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 
-from router.core.books import Books, Incident, TurnRecord
+from router.core.books import Books
 from router.core.directory import StoredResponse, response_key
 from router.core.dispatcher import Dispatcher, Turn
 from router.core.ledger import Usage
+from router.core.records import Incident, TurnRecord
 from router.prober import Prober
 from router.proxy.call import Call
 from router.proxy.record import turn_record
@@ -44,8 +45,8 @@ class Accounts:
             self._peers.share_thread(turn.thread)
         if relay.meter.response_id:
             self.stored(turn, relay.meter.response_id, usage.prompt + usage.output if usage else 0)
-        listed = dispatcher.cluster.lists(turn.prompt.model)
-        record = turn_record(call, turn, tokens, usage, repaired, listed, dispatcher.clock())
+        nodes = dispatcher.cluster.nodes
+        record = turn_record(call, turn, tokens, usage, repaired, nodes, dispatcher.clock())
         watch = self._prober.watches.get(node)
         if watch and watch.share.report:
             self.book(watch.share.hold(record, turn.expected_cached))

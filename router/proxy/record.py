@@ -1,8 +1,15 @@
 """Describes an answered turn for the books."""
 
-from router.core.books import OTHER, TurnRecord
+import time
+from collections.abc import Mapping
+from typing import cast
+
+from router.core import diagnosis
+from router.core.clients import client_of
 from router.core.dispatcher import Turn
 from router.core.ledger import Split, Usage
+from router.core.node import Node
+from router.core.records import UNEXPLAINED, Move, MoveReason, TurnRecord, label
 from router.proxy.call import Call
 from router.repair.repairer import Repaired
 
@@ -13,24 +20,61 @@ def turn_record(
     tokens: Split | None,
     usage: Usage | None,
     repaired: Repaired | None,
-    model_is_listed: bool,
+    nodes: Mapping[str, Node],
     now: float,
 ) -> TurnRecord:
     assert turn.node is not None
-    model, first_token_s = turn.prompt.model, turn.first_token_s
+    prompt, demand, thread, node = turn.prompt, turn.demand, turn.thread, turn.node.name
+    first_token_s, previous, verdict = turn.first_token_s, turn.previous, prompt.verdict
+    name = prompt.session_id or prompt.previous_response_id
     record = TurnRecord(
-        model if model_is_listed or (len(model) <= 128 and model.isprintable()) else OTHER,
+        label(prompt.model),
         call.dialect.operation,
-        turn.node.name,
+        node,
         turn.route,
         tokens,
         usage.output if usage else 0,
         None if first_token_s is None else first_token_s + turn.placed_at - call.started_at,
         now - call.started_at,
-        turn.prompt.verdict.cause if turn.prompt.verdict else None,
+        time.time(),
+        client_of(call.request.headers.get("user-agent")),
+        call.tenant and label(call.tenant),
+        thread.session.key,
+        label(name) if name else None,
+        thread.key,
+        verdict,
+        demand.head_tokens,
+        demand.reusable,
+        previous is not None and previous.node == node and demand.reusable >= turn.previous_tokens,
+        demand.begun_elsewhere and not name,
+        verdict.cause if verdict else None,
     )
+    if tokens and tokens.rewritten and not record.cause:
+        record.cause = _earlier_cause(turn)
+    if turn.route == "moved" and demand.home:
+        record.move = Move(demand.home, _why_moved(turn, nodes.get(demand.home)), turn.prices)
     if repaired:
         record.repaired = repaired.mended
         record.repair_saved_tokens = repaired.saved_tokens
         record.repair_dry_run = repaired.dry_run
     return record
+
+
+def _earlier_cause(turn: Turn) -> str:
+    """The verdict compares with the last prompt sent, and the ledger with the last one answered.
+
+    They differ when a breaking request failed and is sent again, or when a repair is given up.
+    """
+    if not (turn.previous and turn.prompt.outline):
+        return UNEXPLAINED
+    return diagnosis.compare(turn.previous.outline, turn.prompt.outline).cause or UNEXPLAINED
+
+
+def _why_moved(turn: Turn, home: Node | None) -> MoveReason:
+    if home is None:
+        return "removed"
+    if any(price.node == home.name for price in turn.prices):
+        return "cheaper"
+    if home.state != "up":
+        return cast(MoveReason, home.state)
+    return "pinned" if turn.pinned else "failed"

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from router.core.client_books import Account
 from router.core.directory import StoredResponse
 from router.core.dispatcher import Dispatcher
 from router.core.ledger import Ledger
@@ -9,6 +10,7 @@ from router.core.membership import NodeEdit
 from router.core.outline import Outline
 from router.core.records import Incident, TurnRecord
 from router.core.sessions import Answer, Session, Thread
+from router.core.verdict import Past
 from router.settings import NodeSettings
 
 FORMAT = "v1"
@@ -25,6 +27,7 @@ class ThreadState(Struct, tag="thread", gc=False):
     first_count: int
     answer: Answer | None
     version: int
+    past: Past | None = None
 
     @classmethod
     def of(cls, thread: Thread, now_ns: int) -> "ThreadState":
@@ -99,6 +102,7 @@ class Heartbeat(Struct, tag="heartbeat"):
     """The rest comes only now and then, and only from a replica's main process."""
     edits: list[NodeEdit] = []
     ledger: Ledger | None = None
+    accounts: list[Account] = []
     leaving: list[str] = []
     """The URLs among `nodes` that discovery is draining."""
 

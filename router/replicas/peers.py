@@ -7,7 +7,7 @@ on alone.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +15,7 @@ import msgspec
 
 from router.core.admission import Admission
 from router.core.books import Books
+from router.core.client_books import Account
 from router.core.dispatcher import Dispatcher
 from router.core.ledger import Ledger
 from router.core.membership import NodeEdit
@@ -52,6 +53,7 @@ class _Peer:
     beat: Heartbeat
     heard_at: float
     ledger: Ledger | None = None
+    accounts: Sequence[Account] = ()
 
 
 class Peers:
@@ -92,6 +94,10 @@ class Peers:
     def ledgers(self) -> list[Ledger]:
         """Of the other replicas that are alive."""
         return [peer.ledger for peer in self._peers.values() if peer.ledger]
+
+    def accounts(self) -> list[Sequence[Account]]:
+        """Likewise."""
+        return [peer.accounts for peer in self._peers.values() if peer.ledger]
 
     def workers(self) -> list[Heartbeat]:
         return [p.beat for (replica, _), p in self._peers.items() if replica == self.replica]
@@ -141,6 +147,7 @@ class Peers:
             membership = self._fleet.membership
             beat.nodes, beat.edits = membership.own, list(membership.edits.values())
             beat.ledger, beat.leaving = self._books.ledger, list(self._fleet.leaving)
+            beat.accounts = self._books.clients.accounts()
         return beat
 
     def _heard(self, beat: Heartbeat) -> None:
@@ -151,6 +158,7 @@ class Peers:
             self._fleet.hear(beat.replica, beat.nodes, beat.leaving)
             self._fleet.apply(beat.edits)
             peer.ledger = beat.ledger if beat.replica != self.replica else None
+            peer.accounts = beat.accounts
         if not self._worker and beat.replica == self.replica:
             self._learn_from_worker(beat)
 

@@ -6,6 +6,8 @@ from typing import Literal
 from opentelemetry.sdk.resources import Resource
 
 EXPORT_TIMEOUT_S = 2
+PROVIDER = "kvhome"
+"""The GenAI conventions ask who serves the model. To its clients, the gateway does."""
 Signal = Literal["metrics", "traces"]
 
 

@@ -1,11 +1,19 @@
 """Every metric of the gateway, read from the books at the moment of a scrape."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from router.admin.status import NodeStatus, Status
+from router.core.appends import Appends
 from router.core.books import Books, Histogram
-from router.core.ledger import BUCKETS
+from router.core.client_books import DEPTHS, Account, Tally, total
+from router.core.ledger import BUCKETS, Ledger
+from router.core.records import OTHER
+from router.core.verdict import CAUSES
+from router.telemetry.otlp import PROVIDER
+
+MAX_CLIENTS = 50
 
 Labels = Mapping[str, str]
 Points = list[tuple[Labels, float | Histogram | None]]
@@ -21,6 +29,11 @@ class Series(NamedTuple):
 
 def collect(books: Books, status: Status) -> Iterator[Series]:
     yield from _tokens(books)
+    accounts = books.clients.accounts()
+    yield from _causes(summed := total(accounts))
+    yield from _repairs(summed)
+    yield from _clients(accounts)
+    yield from _appends(books, status.nodes)
     yield from _gen_ai(books)
     yield from _nodes(status.nodes)
     yield from _gateway(books, status)
@@ -41,12 +54,75 @@ def _tokens(books: Books) -> Iterator[Series]:
     yield Series("kvhome.retention", "gauge", "", text, [({}, ledger.retention)])
     routes: Points = [({"route": r}, books.routes[r]) for r in ("new", "home", "moved")]
     yield Series("kvhome.turns", "counter", "", "Answered turns, by route.", routes)
-    by_node: Points = [
-        ({"node": name, "bucket": bucket}, count)
-        for name, own in books.by_node.items()
-        for bucket, count in zip(BUCKETS, own.buckets, strict=True)
-    ]
+    by_node = _by_bucket("node", books.by_node)
     yield Series("kvhome.node.prompt_tokens", "counter", "", "Prompt tokens, by node.", by_node)
+
+
+def _counter(name: str, text: str, label: str, values: Mapping[str, int]) -> Series:
+    points: Points = [({label: key}, value) for key, value in values.items()]
+    return Series(f"kvhome.{name}", "counter", "", text, points)
+
+
+def _causes(summed: Account) -> Iterator[Series]:
+    # A counter that first appears with a value has no increase, so known labels start at 0.
+    causes = dict.fromkeys(CAUSES, Tally()) | summed.by_cause()
+    breaks = {cause: tally.turns for cause, tally in causes.items()}
+    yield _counter("breaks", "Turns in which the client broke the prefix.", "cause", breaks)
+    tokens = {cause: tally.tokens for cause, tally in causes.items()}
+    yield _counter("rewritten_tokens", "The rewritten tokens, by cause.", "cause", tokens)
+    deep = [summed.deep.get(index, Tally()) for index in range(len(DEPTHS))]
+    for name, text, values in (
+        ("depth_turns", "Turns with a cached count, by prompt length.", summed.depth_turns),
+        ("deep_rereads", "Those that re-read over half of it.", [tally.turns for tally in deep]),
+        ("deep_reread_tokens", "What those re-read.", [tally.tokens for tally in deep]),
+    ):
+        yield _counter(name, text, "depth", dict(zip(DEPTHS, values, strict=True)))
+
+
+def _repairs(summed: Account) -> Iterator[Series]:
+    turns: Counter[tuple[str, str]] = Counter()
+    saved = Counter({"false": 0, "true": 0})
+    for (rules, is_dry_run), tally in summed.repairs.items():
+        dry_run = str(is_dry_run).lower()
+        turns.update({(rule, dry_run): tally.turns for rule in rules})
+        saved[dry_run] += tally.tokens
+    points: Points = [({"rule": rule, "dry_run": dry}, n) for (rule, dry), n in turns.items()]
+    yield Series("kvhome.repairs", "counter", "", "Turns that a rule repaired.", points)
+    yield _counter("repair.saved_tokens", "Tokens that repairs saved, estimated.", "dry_run", saved)
+
+
+def _clients(accounts: list[Account]) -> Iterator[Series]:
+    by_name: defaultdict[str, Account] = defaultdict(Account)
+    for account in accounts:
+        if account.client.name != OTHER:  # It jumps whenever small accounts are folded into it.
+            by_name[account.client.name].absorb(account)
+    largest = sorted(by_name.items(), key=lambda item: -item[1].ledger.prompt_tokens)[:MAX_CLIENTS]
+    turns = {name: account.ledger.turns for name, account in largest}
+    yield _counter("client.turns", "Answered turns, by client.", "client", turns)
+    tokens = _by_bucket("client", {name: account.ledger for name, account in largest})
+    yield Series("kvhome.client.prompt_tokens", "counter", "", "Prompt tokens, by client.", tokens)
+    breaks: Points = [
+        ({"client": name, "cause": cause}, tally.turns)
+        for name, account in largest
+        for cause, tally in account.by_cause().items()
+    ]
+    yield Series("kvhome.client.breaks", "counter", "", "Breaks, by client.", breaks)
+
+
+def _appends(books: Books, nodes: list[NodeStatus]) -> Iterator[Series]:
+    by_node = {node.name: books.appends.get(node.name) or Appends() for node in nodes}
+    turns = {name: appends.turns for name, appends in by_node.items()}
+    yield _counter("node.appends", "Turns that only appended, at home.", "node", turns)
+    missed = {name: appends.missed for name, appends in by_node.items()}
+    yield _counter("node.missed_appends", "Those that missed the cache anyway.", "node", missed)
+
+
+def _by_bucket(label: str, ledgers: Mapping[str, Ledger]) -> Points:
+    return [
+        ({label: name, "bucket": bucket}, count)
+        for name, ledger in ledgers.items()
+        for bucket, count in zip(BUCKETS, ledger.buckets, strict=True)
+    ]
 
 
 def _gen_ai(books: Books) -> Iterator[Series]:
@@ -54,7 +130,11 @@ def _gen_ai(books: Books) -> Iterator[Series]:
     durations: Points = []
     tokens: Points = []
     for (model, operation), timings in books.timings.items():
-        labels = {"gen_ai.request.model": model, "gen_ai.operation.name": operation}
+        labels = {
+            "gen_ai.provider.name": PROVIDER,
+            "gen_ai.request.model": model,
+            "gen_ai.operation.name": operation,
+        }
         first.append((labels, timings.first_token))
         durations.append((labels, timings.duration))
         tokens.append((labels | {"gen_ai.token.type": "input"}, timings.input_tokens))

@@ -1,14 +1,15 @@
 """Spans for a request, its placement, and its calls to the pool and the nodes. No prompt text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.core.books import TurnRecord
 from router.core.placement import Choice
+from router.core.records import TurnRecord
 from router.telemetry import otlp
 
 _PROPAGATOR = TraceContextTextMapPropagator()
@@ -43,22 +44,10 @@ class Trace:
         _end(span, status, reason if reason != "cancelled" else "")
 
     def answered(self, record: TurnRecord) -> None:
-        root = self._root
-        root.update_name(f"{record.operation} {record.model}".strip())
-        root.set_attribute("gen_ai.request.model", record.model)
-        root.set_attribute("kvhome.node", record.node)
-        root.set_attribute("kvhome.route", record.route)
-        if record.cause:
-            root.set_attribute("kvhome.break.cause", record.cause)
-        if record.repaired:
-            root.set_attribute("kvhome.repair.rules", record.repaired)
-            root.set_attribute("kvhome.repair.saved_tokens", record.repair_saved_tokens)
-            root.set_attribute("kvhome.repair.dry_run", record.repair_dry_run)
-        if tokens := record.tokens:
-            root.set_attribute("gen_ai.usage.input_tokens", sum(tokens))
-            root.set_attribute("gen_ai.usage.output_tokens", record.output_tokens)
-            root.set_attribute("gen_ai.usage.cache_read.input_tokens", tokens.cached + tokens.pool)
-            root.set_attributes({f"kvhome.tokens.{k}": v for k, v in tokens._asdict().items()})
+        if self._root.is_recording():
+            self._root.update_name(f"{record.operation} {record.model}".strip())
+            known = {name: value for name, value in _attributes(record) if value not in (None, "")}
+            self._root.set_attributes(known)
 
     def end(self, status: int) -> None:
         _end(self._root, status, "")
@@ -74,16 +63,48 @@ class Tracing:
         self._tracer = self._provider.get_tracer("kvhome")
 
     def begin(self, headers: Mapping[str, str], method: str, operation: str) -> Trace:
-        parent = _PROPAGATOR.extract({"traceparent": headers.get("traceparent", "")})
+        parent = _PROPAGATOR.extract({name: headers.get(name, "") for name in _PROPAGATOR.fields})
         attributes = {"http.request.method": method}
         if operation:
-            attributes["gen_ai.operation.name"] = operation
+            attributes |= {
+                "gen_ai.operation.name": operation,
+                "gen_ai.provider.name": otlp.PROVIDER,
+            }
         root = self._tracer.start_span(operation or method, parent, SpanKind.SERVER, attributes)
         return Trace(self._tracer, root)
 
     def close(self) -> None:
         """Blocks while the last spans are sent."""
         self._provider.shutdown()
+
+
+def _attributes(record: TurnRecord) -> Iterator[tuple[str, Any]]:
+    yield "gen_ai.request.model", record.model
+    yield "kvhome.node", record.node
+    yield "kvhome.route", record.route
+    yield "kvhome.client.name", record.client.name
+    yield "kvhome.client.version", record.client.version
+    yield "kvhome.tenant", record.tenant
+    yield "kvhome.session", f"{record.session:016x}"
+    yield "kvhome.break.cause", record.cause
+    if verdict := record.verdict:
+        yield "kvhome.verdict", verdict.kind
+        yield "kvhome.break.at", None if verdict.at is None else str(verdict.at)
+        yield "kvhome.break.detail", verdict.detail
+    if move := record.move:
+        yield "kvhome.move.from", move.home
+        yield "kvhome.move.reason", move.reason
+    if record.repaired:
+        yield "kvhome.repair.rules", record.repaired
+        yield "kvhome.repair.saved_tokens", record.repair_saved_tokens
+        yield "kvhome.repair.dry_run", record.repair_dry_run
+    if tokens := record.tokens:
+        yield "gen_ai.usage.input_tokens", sum(tokens)
+        yield "gen_ai.usage.output_tokens", record.output_tokens
+        if not tokens.unknown:
+            yield "gen_ai.usage.cache_read.input_tokens", tokens.cached + tokens.pool
+        yield "kvhome.predicted_tokens", record.predicted_tokens
+        yield from ((f"kvhome.tokens.{bucket}", n) for bucket, n in tokens._asdict().items())
 
 
 def _end(span: Span, status: int, reason: str) -> None:

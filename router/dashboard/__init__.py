@@ -1,0 +1,1 @@
+"""The dashboard: plain files with no build step, which load nothing from outside."""

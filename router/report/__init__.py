@@ -1,0 +1,1 @@
+"""Turns the books into the report: who loses cache, why, at what cost, and what to do."""
