@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
-from router.core.outline import Outline
+from router.core.outline import RECORD, Outline, size_of
+from router.dialects import parts
 from router.dialects.base import ABSENT, conversation
 
 
@@ -25,6 +27,8 @@ LAYOUTS = {
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _elements = msgspec.json.Decoder(list[Raw]).decode
 _LONGEST_GAP = 64
+_NEEDLE = 64
+"""A search for all of a long message would first spend its time on tables."""
 
 
 class System(NamedTuple):
@@ -52,11 +56,19 @@ class Document(NamedTuple):
     messages: list[Raw]
     outline: Outline
 
-    @classmethod
-    def of(cls, tools: Raw, system: System, messages: list[Raw], settings: int) -> "Document":
-        outline = conversation(settings, tools, system.field, system.messages + messages)
-        assert outline is not None
-        return cls(tools, system, messages, outline)
+    def exchanged(self, tools: Raw, system: System, changed: dict[int, Raw]) -> "Document":
+        """Hashes only the head and the `changed` messages, which are keyed by index."""
+        own = self.outline
+        head = conversation(own.settings, tools, system.field, system.messages)
+        assert head is not None
+        messages, records = self.messages.copy(), bytearray(own.messages)
+        size = head.size + own.size - own.head_size
+        for index, message in changed.items():
+            place = slice(index * RECORD, (index + 1) * RECORD)
+            messages[index] = message
+            records[place], new_size = parts.messages.one(message)
+            size += new_size - size_of(own.messages[place])
+        return Document(tools, system, messages, replace(head, messages=bytes(records), size=size))
 
 
 def read(layout: Layout, body: Any, outline: Outline) -> Document | None:
@@ -97,8 +109,9 @@ def write(layout: Layout, data: bytes, client: Document, repaired: Document) -> 
 
 def _around(data: bytes, name: str, messages: list[Raw]) -> dict[str, Any] | None:
     """The top-level fields, found without a pass over evenly spaced messages."""
-    start = data.find(bytes(messages[0]))
-    if start < 0:
+    first = bytes(messages[0])
+    start = data.find(first[:_NEEDLE])
+    if not data.startswith(first, start):
         return None
     end = start + sum(map(len, messages))
     if len(messages) > 1:

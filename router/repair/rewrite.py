@@ -101,18 +101,16 @@ def _keep_messages(kept: Kept, client: Document, start: int, terms: Terms) -> No
 
 
 def _render(kept: Kept, client: Document, terms: Terms) -> Document:
-    messages = client.messages.copy()
-    for index, replacement in kept.replacements.items():
-        if index not in kept.restored and b'"cache_control"' in bytes(messages[index]):
-            message = content.decode(messages[index])
-            notes.attach(message, kept.notes[index], terms.text_type)
-            replacement = content.encode(message)
-        messages[index] = replacement
-    return Document.of(
+    changed = kept.replacements.copy()
+    for index, note in kept.notes.items():
+        if index not in kept.restored and b'"cache_control"' in bytes(client.messages[index]):
+            message = content.decode(client.messages[index])
+            notes.attach(message, note, terms.text_type)
+            changed[index] = content.encode(message)
+    return client.exchanged(
         client.tools if client.outline.tools == kept.shown.tools else kept.tools,
         client.system if client.outline.system == kept.shown.system else kept.system,
-        messages,
-        client.outline.settings,
+        changed,
     )
 
 

@@ -2,17 +2,33 @@
 
 import re
 
-_NAMES = r"passw(?:or)?d|passphrase|secret|api[_ -]?key|access[_ -]?key|private[_ -]?key|token"
-_KEYS = re.compile(
-    r"PRIVATE KEY-----|(?<![\w-])(?:(?:sk|pk|rk|gh[pousr]|github_pat|glpat|hf|xox[a-z])[-_]"
-    r"(?=[\w-]{0,40}[\dA-Z])[\w-]{16}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30}|eyJ[\w-]{8,200}\.eyJ)"
-    r"|Bearer [\w.~+/-]{16}|://[^\s:/@]{1,64}:[^\s:/@]{3,128}@"
+_KEY_PREFIXES = ("[spr]k", "gh[pousr]", "github_pat", "glpat", "hf", "xox[a-z]")
+_AFTER_PREFIX = "|".join(rf"(?<=(?<![\w-]){prefix}.)" for prefix in _KEY_PREFIXES)
+# Each pattern opens with a literal, to which `re` can skip. Joined, they are far slower.
+_KEYS = [
+    re.compile(pattern)
+    for pattern in (
+        *(rf"{joint}(?=[\w-]{{16}})(?:{_AFTER_PREFIX})[\w-]{{0,40}}[\dA-Z]" for joint in "-_"),
+        "PRIVATE KEY-----",
+        r"A(?<![\w-]A)(?:[KS]IA[A-Z0-9]{16}|Iza[\w-]{30})",
+        r"eyJ(?<![\w-]eyJ)[\w-]{8,200}\.eyJ",
+        r"Bearer [\w.~+/-]{16}",
+        r"://[^\s:/@]{1,64}:[^\s:/@]{3,128}@",
+    )
+]
+_NAMES = (
+    "pass(?:w(?:or)?d|phrase)",
+    "secret",
+    "token",
+    "a(?:pi|ccess)[_ -]?key",
+    "private[_ -]?key",
 )
 # A literal value, so that code such as `token = next(tokens)` does not count.
-_ASSIGNED = re.compile(
-    rf"(?:{_NAMES})[a-z_]{{0,12}}(?<!tokens)[\"']?(?: ?[:=] ?| is )"
+_VALUE = (
+    r"[a-z_]{0,12}(?<!tokens)[\"']?(?: ?[:=] ?| is )"
     r"(?:[\"'][^\s\"']{6}|(?=[^\s(\[.]{0,40}\d)[^\s(\[.]{6})"
 )
+_ASSIGNED = [re.compile(name + _VALUE) for name in _NAMES]
 _NAMED = re.compile(r"passw|passphrase|secret|credential|confidential|(?:key|token|\bpin)(?![a-z])")
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{12}|\d(?:[ -]?\d){8}|\w@\w")
 _REDACTED = re.compile(
@@ -22,13 +38,17 @@ _REDACTED = re.compile(
 _LONGEST_WORD = 200
 
 
+def _finds(patterns: list[re.Pattern[str]], text: str) -> bool:
+    return any(pattern.search(text) for pattern in patterns)
+
+
 def holds_credential(text: str) -> bool:
     """For long text, such as a tool's result: only what has the form of a key or password."""
-    return bool(_KEYS.search(text) or _ASSIGNED.search(text.lower()))
+    return _finds(_KEYS, text) or _finds(_ASSIGNED, text.lower())
 
 
 def names_credential(line: str) -> bool:
-    return bool(_NAMED.search(line.lower()) or _KEYS.search(line))
+    return bool(_NAMED.search(line.lower())) or _finds(_KEYS, line)
 
 
 def marks_redaction(text: str) -> bool:

@@ -210,6 +210,11 @@ SECRETS = [
     "The password is hunter22",
     "API_KEY=abc123def456",
     "Use sk-" + "a1B2" * 6,
+    "github_pat_" + "1xY" * 9,
+    "AKIA" + "Q7" * 8,
+    "eyJhbGciOiJub25lIn0.eyJzdWIiOjF9.",
+    "-----BEGIN PRIVATE KEY-----",
+    "Authorization: Bearer " + "abcd" * 5,
     "postgres://admin:opensesame@db/main",
 ]
 
@@ -220,7 +225,7 @@ def test_a_secret_that_was_taken_out_stays_out(talk, secret, place):
     if place == "system":
         talk.system[2] = secret
     elif place == "pruned":
-        talk.items[2].texts[0] += secret
+        talk.items[2].texts[0] += f"\n{secret}"
     else:
         talk.items[0].texts[1] = reminder(secret)
     assert after(talk, EDITS[place])[1] is None
