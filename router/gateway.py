@@ -236,7 +236,7 @@ class Gateway:
             self._spawn(mesh.run())
             if role.worker:
                 self._services.accounts.enter = mesh.tell_main
-                waits.append(mesh.connected)
+                waits += [mesh.connected, peers.briefed]
         if settings.redis:
             from router.replicas.redis_link import RedisLink
 

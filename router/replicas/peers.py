@@ -69,6 +69,8 @@ class Peers:
         """`worker` is 0 in a replica's main process."""
         self.links: list[Link] = []
         self.replica = replica
+        self.briefed = asyncio.Event()
+        """Set once a worker has heard from its main process which nodes there are."""
         self._worker = worker
         self._dispatcher = dispatcher
         self._clock: Callable[[], float] = dispatcher.clock
@@ -157,6 +159,8 @@ class Peers:
         if beat.nodes is not None:
             self._fleet.hear(beat.replica, beat.nodes, beat.leaving)
             self._fleet.apply(beat.edits)
+            if beat.replica == self.replica:
+                self.briefed.set()
             peer.ledger = beat.ledger if beat.replica != self.replica else None
             peer.accounts = beat.accounts
         if not self._worker and beat.replica == self.replica:
