@@ -77,13 +77,13 @@ def parse(text: str, scheme: str = "http") -> list[Found]:
 
 def _node(words: list[str], scheme: str) -> NodeSettings:
     address, *options = words
+    if "," in address or ";" in address:  # They would pass for part of a path.
+        raise SetupError("put each node on a line of its own, with no comma or semicolon")
     fields = {"url": with_scheme(address, scheme)}
     url = config.http_url(fields["url"], "node")
     # Any word would pass for a host, and so any text for a list.
     if "://" not in address and not url.explicit_port:
         raise SetupError(f"{address!r} is not like http://host:port or host:port")
-    if url.path.endswith((",", ";")):
-        raise SetupError(f"{address!r} ends in a separator; put each node on a line of its own")
     for option in options:
         key, equals, value = option.partition("=")
         if not equals or key.lower() not in _OPTIONS:

@@ -24,18 +24,19 @@ class Roster:
 
     def take(self, source: Hashable, found: list[Found], now: float) -> list[NodeSettings]:
         """Returns the nodes that have arrived. Those of a source's first list were there before."""
-        serving = self.nodes.keys() - self.leaving.keys()
-        first = source not in self._lists
+        before, first = self._serving(), source not in self._lists
         self._lists[source] = found
         self._merge(now)
-        arrived = self.nodes.keys() - self.leaving.keys() - serving
-        return [] if first else [self.nodes[url] for url in arrived]
+        return [] if first else [self.nodes[url] for url, _ in self._serving() - before]
 
     def dismiss(self, may_go: Callable[[NodeSettings, float], bool]) -> None:
         """`may_go` is asked of each node that no source lists, with the time it began to leave."""
         for url, since in list(self.leaving.items()):
             if url not in self._listed and may_go(self.nodes[url], since):
                 del self.nodes[url], self.leaving[url]
+
+    def _serving(self) -> set[tuple[str, str]]:
+        return {(url, spec.name) for url, spec in self.nodes.items() if url not in self.leaving}
 
     def _merge(self, now: float) -> None:
         # A replaced source's list stands until its successor has one, so a typo empties nothing.
