@@ -14,7 +14,7 @@ _COLOURS = {"ok": "green", "missing": "red", "off": "yellow", "unknown": "yellow
 
 @click.command(epilog="Example: kvhome doctor http://gpu-1:8000")
 @click.argument("url")
-@click.option("--key", envvar="KVHOME_NODE_KEY", help="The engines' API key.")
+@click.option("--key", envvar="KVHOME_ACCESS_NODE_KEY", help="The engines' API key.")
 @click.option("--model", help="The model to try.  [default: the first that a node lists]")
 @click.option(
     "--token", "--admin-token", envvar="KVHOME_ADMIN_TOKEN", help="The admin port's token."

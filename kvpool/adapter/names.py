@@ -6,17 +6,15 @@ PENDING_SAVES = "kvhome_adapter_pending_saves"
 REUSED_TOKENS = "kvhome_adapter_reused_tokens_total"
 LOADED_TOKENS = "kvhome_adapter_loaded_tokens_total"
 LOAD_SECONDS = "kvhome_adapter_load_seconds_total"
-SAVED_TOKENS = "kvhome_adapter_saved_tokens_total"
 FAILURES = "kvhome_adapter_failures_total"
 
 METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
     INFO: ("1 for the namespace in which this engine shares KV.", ("namespace",)),
     POOL_UP: ("Whether the pool answered the latest look-up.", ()),
-    PENDING_SAVES: ("Saves that have not reached the pool yet.", ()),
+    PENDING_SAVES: ("Requests or batches whose KV has not all reached the pool yet.", ()),
     REUSED_TOKENS: ("Prompt tokens that finished requests did not compute.", ("source",)),
     LOADED_TOKENS: ("Tokens read from the pool.", ()),
     LOAD_SECONDS: ("Time spent reading them.", ()),
-    SAVED_TOKENS: ("Tokens written to the pool.", ()),
     FAILURES: ("Loads and saves that were given up.", ("reason",)),
 }
 """Help text and labels. Names that end in _total are counters, and the rest gauges."""

@@ -1,0 +1,180 @@
+"""The pool's client on a thread of its own, for engines that have no event loop to lend."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from kvpool.adapter import names
+from kvpool.adapter.options import Options
+from kvpool.client import PoolClient
+from kvpool.errors import PoolError
+from kvpool.types import Namespace
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Series = tuple[str, tuple[str, ...]]
+"""A metric's name and label values."""
+
+WINDOW_BYTES = 32 << 20
+"""The most that one call to the pool moves, which bounds the memory outside the engine's cache."""
+_WINDOWS_AT_ONCE = 4
+_SHUN_S = 5.0
+
+
+class Link:
+    def __init__(self, options: Options) -> None:
+        """Raises PoolError for a wrong address or token. A pool that is down is only logged."""
+        token = os.environ.get("KVHOME_POOL_TOKEN")
+        self.options = options
+        self.pool_up = True
+        # Look-ups have their own client, so that its failures say whether the pool answers.
+        self._asker, self._mover = PoolClient(options.pool, token), PoolClient(options.pool, token)
+        self._loading = asyncio.Semaphore(_WINDOWS_AT_ONCE)
+        self._saving = asyncio.Semaphore(_WINDOWS_AT_ONCE)
+        self._shunned_until = 0.0
+        self._lock = threading.Lock()
+        self._counts: dict[Series, float] = {}
+        self._failures_taken: Counter[str] = Counter()
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="kvhome", daemon=True)
+        self._thread.start()
+        self.pool_up = self.run(self._asker.stats(3.0)).result() is not None
+        if self._asker.failures["unauthenticated"]:
+            self.close()
+            raise PoolError(f"the pool at {options.pool} refuses the token in KVHOME_POOL_TOKEN")
+
+    @property
+    def hanging(self) -> bool:
+        """Whether a look-up lately ran into its deadline. Requests should then not wait."""
+        return time.monotonic() < self._shunned_until
+
+    def run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def close(self) -> None:
+        if not self.loop.is_closed():
+            self.run(self._close()).result()
+            self.loop.call_soon_threadsafe(self.loop.stop)
+            self._thread.join()
+            self.loop.close()
+
+    def count(self, name: str, amount: float, *labels: str) -> None:
+        with self._lock:
+            self._counts[name, labels] = self._counts.get((name, labels), 0) + amount
+
+    def fail(self, reason: str) -> None:
+        self.count(names.FAILURES, 1, reason)
+
+    def take_counts(self) -> dict[Series, float]:
+        """What each counter has gained since the last call."""
+        with self._lock:
+            counts, self._counts = self._counts, {}
+            failures = Counter(dict(self._asker.failures)) + Counter(dict(self._mover.failures))
+            for reason, gain in (failures - self._failures_taken).items():
+                series = names.FAILURES, (reason,)
+                counts[series] = counts.get(series, 0) + gain
+            self._failures_taken = failures
+        return counts
+
+    async def lookup(self, namespace: Namespace, keys: Sequence[bytes]) -> int:
+        failures = self._asker.failures
+        failed, late = failures.total(), failures["deadline"]
+        match = await self._asker.lookup(namespace, keys, self.options.lookup_deadline_s)
+        self.pool_up = failures.total() == failed
+        self._shunned_until = time.monotonic() + _SHUN_S if failures["deadline"] > late else 0.0
+        return match.keys
+
+    async def load(
+        self,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        start: int,
+        put: Callable[[int, bytes], None],
+        *,
+        block_bytes: int,
+        tokens_per_block: int,
+        deadline_s: float,
+    ) -> int:
+        """Hands `put` each verified block of `keys[start:]`, and returns where it stopped.
+
+        Only `put` touches the engine's memory, so nothing is written there after a deadline.
+        """
+        began, at = time.monotonic(), start
+        while at < len(keys):
+            end = min(len(keys), at + max(1, WINDOW_BYTES // block_bytes))
+            if not await self._enter(self._loading, began + deadline_s):
+                break
+            try:
+                left_s = began + deadline_s - time.monotonic()
+                blocks = await self._mover.load_blocks(
+                    namespace, keys[:end], start=at, deadline_s=left_s
+                )
+            finally:
+                self._loading.release()
+            for block in blocks:
+                if len(block) != block_bytes:
+                    self.fail("wrong_size")
+                    break
+                put(at, block)
+                at += 1
+            if at < end:
+                break
+        if at > start:
+            self.count(names.LOADED_TOKENS, (at - start) * tokens_per_block)
+            self.count(names.LOAD_SECONDS, time.monotonic() - began)
+        return at
+
+    async def save(
+        self,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        start: int,
+        get: Callable[[int], memoryview],
+        *,
+        block_bytes: int,
+        tokens_per_block: int,
+        tag: str = "",
+    ) -> int:
+        """Writes what the pool lacks of `keys[start:]`, and returns how many keys it now has."""
+        ends_at, at = time.monotonic() + self.options.save_deadline_s, start
+        while await self._enter(self._saving, ends_at):
+            end = min(len(keys), at + max(1, WINDOW_BYTES // block_bytes))
+            try:
+                blocks: list[Any] = [get(index) for index in range(at, end)]
+                at = await self._mover.save_blocks(
+                    namespace,
+                    keys[:end],
+                    blocks,
+                    tokens_per_block=tokens_per_block,
+                    tag=tag,
+                    deadline_s=ends_at - time.monotonic(),
+                )
+            finally:
+                self._saving.release()
+            if at < end or end == len(keys):
+                break
+        return at
+
+    async def _enter(self, gate: asyncio.Semaphore, ends_at: float) -> bool:
+        try:
+            async with asyncio.timeout(ends_at - time.monotonic()):
+                return await gate.acquire()
+        except TimeoutError:
+            self.fail("deadline")
+            return False
+
+    async def _close(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._asker.close()
+        await self._mover.close()
+        await self.loop.shutdown_asyncgens()
+        await self.loop.shutdown_default_executor()

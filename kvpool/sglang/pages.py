@@ -1,0 +1,120 @@
+"""One rank's pages in the pool. SGLang calls this on its storage threads, which may block."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from kvpool.adapter.link import Link
+from kvpool.types import Namespace
+
+log = logging.getLogger(__name__)
+
+_QUIET_S = 1.0
+"""SGLang does not show its queue of saves, so one counts as pending this long after the last."""
+
+
+class _OtherPage(Exception):
+    """The pool has handed over a page that was not asked for."""
+
+
+class Pages:
+    """A stored page begins with its key, since SGLang's calls do not say where in a chain it is."""
+
+    def __init__(
+        self, link: Link, namespace: Namespace, shard: bytes, page_bytes: int, page_tokens: int
+    ) -> None:
+        """`shard` tells this rank's pages from those that other ranks hold of the same tokens."""
+        self.link, self.namespace = link, namespace
+        self.retired = threading.Event()
+        """Once set, nothing is loaded or saved."""
+        self._shard, self._page_bytes, self._page_tokens = shard, page_bytes, page_tokens
+        self._saves_until = self._drops_until = 0.0
+
+    @property
+    def saving(self) -> bool:
+        return time.monotonic() < self._saves_until
+
+    def count(self, hashes: Sequence[str]) -> int:
+        """How many leading pages are stored."""
+        if not hashes or self.retired.is_set() or self.link.hanging:
+            return 0
+        return self._wait(lambda: self.link.lookup(self.namespace, self._keys(hashes)))
+
+    def load(self, hashes: Sequence[str], put: Callable[[int, memoryview], None]) -> int:
+        """Hands `put` each verified page and its place in `hashes`, and returns how many."""
+        if not hashes or self.retired.is_set():
+            return 0
+        arrived = 0
+
+        async def load() -> int:
+            keys = self._keys(hashes)
+
+            def check(place: int, block: bytes) -> None:
+                nonlocal arrived
+                if not block.startswith(keys[place]):
+                    raise _OtherPage
+                put(place, memoryview(block)[len(keys[place]) :])
+                arrived += 1
+
+            return await self.link.load(
+                self.namespace,
+                keys,
+                0,
+                check,
+                block_bytes=len(keys[0]) + self._page_bytes,
+                tokens_per_block=self._page_tokens,
+                deadline_s=self.link.options.load_deadline_s,
+            )
+
+        self._wait(load)
+        if arrived < len(hashes):
+            self.link.fail("short_load")
+        return arrived
+
+    def save(
+        self, before: Sequence[str], hashes: Sequence[str], get: Callable[[int], memoryview]
+    ) -> int:
+        """`before` are the pages that precede them. Returns how many of `hashes` the pool has."""
+        if not hashes or self.retired.is_set():
+            return 0
+        began, longest_s = time.monotonic(), self.link.options.save_deadline_s
+        # Queued saves pin SGLang's host cache, so behind a stalled one they are dropped.
+        if self.link.hanging or began < self._drops_until:
+            self.link.fail("saves_full")
+            return 0
+        parents = before[-1:]
+
+        async def save() -> int:
+            keys = self._keys([*parents, *hashes])
+            return await self.link.save(
+                self.namespace,
+                keys,
+                len(parents),
+                lambda place: memoryview(keys[place] + get(place - len(parents))),
+                block_bytes=len(keys[0]) + self._page_bytes,
+                tokens_per_block=self._page_tokens,
+            )
+
+        self._saves_until = float("inf")
+        stored = max(0, self._wait(save) - len(parents))
+        now = time.monotonic()
+        self._saves_until = now + _QUIET_S
+        if now - began >= longest_s:
+            self._drops_until = now + longest_s
+        return stored
+
+    def _keys(self, hashes: Sequence[str]) -> list[bytes]:
+        return [bytes.fromhex(page) + self._shard for page in hashes]
+
+    def _wait(self, work: Callable[[], Coroutine[Any, Any, int]]) -> int:
+        """Whatever goes wrong is a miss."""
+        try:
+            return self.link.run(work()).result()
+        except _OtherPage:
+            self.link.fail("wrong_page")
+        except Exception:
+            log.exception("a request goes without the pool")
+            self.link.fail("internal")
+        return 0
