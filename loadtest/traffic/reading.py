@@ -15,7 +15,7 @@ class BrokenReply(Exception):
 class Reading:
     """Make it just before the request is sent."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], node_header: str | None = None) -> None:
         self.text = ""
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
@@ -23,12 +23,15 @@ class Reading:
         self.total_s = 0.0
         self.headers: Mapping[str, str] = {}
         self._clock, self._began = clock, clock()
+        self._node_headers = (node_header,) if node_header else NODE_HEADERS
         self._rest = b""
         self._ended = False
 
     @property
     def node(self) -> str | None:
-        return next((self.headers[name] for name in NODE_HEADERS if name in self.headers), None)
+        return next(
+            (self.headers[name] for name in self._node_headers if name in self.headers), None
+        )
 
     def feed(self, data: bytes) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")

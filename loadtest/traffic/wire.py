@@ -53,12 +53,13 @@ def _chat(talk: Conversation, limit: int) -> Json:
             "tool_calls": [{"id": entry.call, "type": "function", "function": function}],
         }
 
+    system = [{"role": "system", "content": talk.system}] if talk.system else []
     return {
         "max_tokens": limit,
         "stream_options": {"include_usage": True},
         "reasoning_effort": talk.effort,
         "tools": [{"type": "function", "function": f} for f in talk.declarations("parameters")],
-        "messages": [{"role": "system", "content": talk.system}, *map(message, talk.history)],
+        "messages": [*system, *map(message, talk.history)],
     }
 
 

@@ -1,0 +1,28 @@
+"""Coding agents: locust -f agents.py -H http://127.0.0.1:8000 --habits append=8,date=1"""
+
+import random
+
+from loadtest.swarm.conductor import Ticket
+from loadtest.swarm.options import AgentOptions
+from loadtest.swarm.user import SessionUser
+from loadtest.traffic.agent import Client, Shape, session
+
+
+class Agent(SessionUser[AgentOptions]):
+    """Plays sessions with growing histories, think time and sub-agents."""
+
+    Options = AgentOptions
+
+    def play(self, ticket: Ticket) -> None:
+        options, name = self.options, f"agent-{ticket.seed}-{ticket.number}"
+        rng, habits = random.Random(f"client {name}"), options.habit_weights()
+        habit = rng.choices(list(habits), list(habits.values()))[0]
+        client = Client(habit, options.dialect, rng.random() < options.id_share)
+        sizes = {size: getattr(options, size) for size in AgentOptions.SHAPE}
+        script = session(name, client, Shape(ticket.model, **sizes))
+        request = next(script)
+        while reading := self.send(request):
+            try:
+                request = script.send(reading.text)
+            except StopIteration:
+                return
