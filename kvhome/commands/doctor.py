@@ -84,7 +84,9 @@ async def _diagnose(doctor: "Doctor", url: str, key: str, token: str | None) -> 
         return await doctor.examine([target])
     admin = URL(target.spec.url)
     if gateway.admin_port is not None:
-        admin = admin.with_port(gateway.admin_port % 65536).origin()
+        if not 0 < gateway.admin_port < 65536:
+            raise click.ClickException(f"{url} is a gateway's data port: name its admin port")
+        admin = admin.with_port(gateway.admin_port).origin()
     listed = await asyncio.to_thread(AdminClient(str(admin), token).call, "GET", "/api/nodes")
     if not listed:
         raise click.ClickException(f"the gateway at {url} has no nodes")

@@ -23,6 +23,9 @@ class OwnRoutes:
             return
         if reads and path in worker_routes.PROBES:
             call.answer(*worker_routes.probe(path, self._operations))
+        elif reads and path == "/healthz":  # `kvhome doctor` finds the nodes through this.
+            about = {"status": "ok", "service": "kvhome", "admin_port": settings.admin_port}
+            call.answer(200, about)
         elif reads and (path == "/v1/models" or path.startswith("/v1/models/")):
             self._services.composer.tenants.of(request.headers)
             await self._models(call, unquote(path.removeprefix("/v1/models").removeprefix("/")))
