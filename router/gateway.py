@@ -262,7 +262,13 @@ class Gateway:
         if settings.record:
             requests = recorder(settings.record)
             self._forwarder.on_request = lambda call: requests.add(
-                request_log.line(call.path, call.request.headers, call.plain)
+                request_log.line(
+                    call.path,
+                    call.request.headers,
+                    call.plain,
+                    self.settings.session_headers,
+                    call.tenant,
+                )
             )
         if settings.record_trace:
             turns = recorder(settings.record_trace)

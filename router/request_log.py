@@ -1,10 +1,10 @@
 """The log that `kvhome serve --record` writes and `kvhome why` reads: one request a line."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from router.dialects.identity import SESSION_HEADERS, THREAD_HEADERS
+from router.dialects.identity import SESSION_HEADERS, SUMMARY_HEADERS, THREAD_HEADERS
 
 VERSION = 1
 
@@ -14,12 +14,24 @@ _KEPT_HEADERS = tuple(
 )
 
 
-def line(path: str, headers: Mapping[str, str], body: bytes) -> bytes:
+def line(
+    path: str,
+    headers: Mapping[str, str],
+    body: bytes,
+    session_headers: Sequence[str] = (),
+    tenant: str = "",
+) -> bytes:
     """`headers` must answer to lower-case names. A query string may hold a key, so it goes."""
+    kept = {name: _valid(value) for name in _KEPT_HEADERS if (value := headers.get(name))}
+    # An ID in a header that the operator named is written under the usual name.
+    if named := next(filter(None, map(headers.get, session_headers)), None):
+        kept[SESSION_HEADERS[0]] = _valid(named)
+    kept |= {name: mark for name, mark in SUMMARY_HEADERS.items() if mark in headers.get(name, "")}
     entry = {
         "kvhome_log": VERSION,
         "path": _valid(path.partition("?")[0]),
-        "headers": {name: _valid(value) for name in _KEPT_HEADERS if (value := headers.get(name))},
+        "tenant": _valid(tenant),
+        "headers": kept,
         "body": body.decode(errors="replace"),
     }
     return msgspec.json.encode(entry) + b"\n"

@@ -1,18 +1,187 @@
-"""Compares a prompt with its thread's previous one, by hashes and sizes alone."""
+"""Judges a prompt against its thread's previous one. Of that one, only hashes and sizes are known.
 
-from router.core.outline import Outline, shared_count
-from router.core.verdict import APPEND, Verdict
+docs/diagnosis.md states the rules.
+"""
+
+from router.core import gist, history_edits
+from router.core.history_edits import Change, Finding
+from router.core.outline import RECORD, Kind, Outline, parts, shared_count, size_of
+from router.core.sessions import Thread
+from router.core.verdict import (
+    APPEND,
+    FIRST,
+    SIDE,
+    SUMMARY_CACHED,
+    SUMMARY_UNCACHED,
+    Closeup,
+    Past,
+    Place,
+    Verdict,
+)
+
+_TRANSCRIPT_BYTES = 1024
+_STAMP_BYTES = 16
 
 
-def compare(before: Outline, now: Outline, text: bytes = b"") -> Verdict:
-    if now.same_head(before) and now.continues(before, text):
+def judge(
+    thread: Thread, now: Outline, text: bytes, closeup: Closeup | None, summarises: bool
+) -> Verdict:
+    """For a known thread's next request. It updates `thread.past`, and not `thread.sent`."""
+    sent, past = thread.sent, thread.past
+    if past is None and not summarises and _appends(sent, now, text):
         return APPEND
-    lost = min(before.size, now.size) - now.shared_size(before, text)
+    past = past or Past()
+    if past.side and now == sent:
+        return past.side
+    # A side request that is followed up was a turn after all, so its break is reported now.
+    followed_up = past.side is not None and _appends(sent, now, text)
+    before = past.main or sent
+    if summarises or (not followed_up and _asks_for_summary(before, now, closeup)):
+        cached = now.shared_size(before) * 2 > now.size
+        verdict = Verdict("side", detail=SUMMARY_CACHED if cached else SUMMARY_UNCACHED)
+        thread.past = Past(past.cause, False, verdict, before)
+        return verdict
+    summary = None if followed_up else thread.summary()
+    verdict = compare(before, now, text, closeup, past, summary)
+    cause = verdict.cause or past.cause
+    thread.past = Past(cause, verdict.kind == "break") if cause else None
+    return verdict
+
+
+def judge_opening(thread: Thread, summarises: bool) -> Verdict:
+    """For the request that began a thread."""
+    now = thread.sent
+    peers = [t for t in thread.session.threads if t.label == thread.label and not t.is_aside]
+    lone = not now.tools and now.opening() == now.count and not now.is_text
+    if not summarises and not (lone and peers and all(t.sent.system != now.system for t in peers)):
+        return FIRST
+    verdict = SIDE
+    long = now.size - now.head_size >= _TRANSCRIPT_BYTES
+    if summarises or (long and any(t.sent.opening() < t.sent.count for t in peers)):
+        verdict = Verdict("side", detail=SUMMARY_UNCACHED)
+    thread.past = Past(side=verdict)
+    return verdict
+
+
+def switch_of_model(before: Outline, now: Outline) -> Verdict:
+    at = _head_place(before, now)
+    at = at if isinstance(at, str) else "settings"
+    return Verdict("break", "effort", at, "model", min(before.size, now.size))
+
+
+def compare(
+    before: Outline,
+    now: Outline,
+    text: bytes = b"",
+    closeup: Closeup | None = None,
+    past: Past | None = None,
+    summary: str | None = None,
+) -> Verdict:
+    """`append` or `break`. It changes nothing."""
+    past = past or Past()
+    at = _head_place(before, now)
+    grown = now.continues(before, text) or _last_message_grew(before, now, closeup)
+    if grown and at is None:
+        return APPEND
+    change = None if grown or now.is_text else Change.between(before, now)
+    shared = now.shared_size(before, text)
+    finding: Finding
+    if change and history_edits.is_compaction(change, summary is not None):
+        finding = "compaction", summary
+    elif at == "tools":
+        finding = "tools", _tools_change(before.tools, now.tools)
+    elif at == "settings":
+        finding = "effort", None
+    elif at is not None:
+        finding = _system_change(before, now, past.running and past.cause == "system")
+    elif change:
+        repeated = past.running and past.cause in ("reminder", "edited")
+        finding = history_edits.explain(change, repeated)
+        if finding == ("reminder", None) and past.cause == "reminder":
+            finding = "reminder", "afresh"
+        shared += _shared_inside(change, finding)
+    else:
+        finding = "edited", None
+    if at is None:
+        at = 0 if now.is_text else now.offset + shared_count(now.messages, before.messages)
+    cause, detail = finding
+    return Verdict("break", cause, at, detail, max(0, min(before.size, now.size) - shared))
+
+
+def _appends(before: Outline, now: Outline, text: bytes) -> bool:
+    return now.same_head(before) and now.continues(before, text)
+
+
+def _head_place(before: Outline, now: Outline) -> Place | None:
     if now.tools != before.tools:
-        return Verdict("break", "tools", "tools", None, lost)
+        return "tools"
     if now.system != before.system:
-        return Verdict("break", "system", "system", None, lost)
-    if now.settings != before.settings:
-        return Verdict("break", "effort", "settings", None, lost)
-    at = now.offset + shared_count(now.messages, before.messages)
-    return Verdict("break", "edited", at, None, lost)
+        fewer, more = sorted((before, now), key=lambda outline: outline.offset)
+        if fewer.offset == more.offset or not more.system.startswith(fewer.system):
+            return "system"
+        if before.messages or fewer is now:
+            return "settings" if now.settings != before.settings else fewer.offset
+    return "settings" if now.settings != before.settings else None
+
+
+def _last_message_grew(before: Outline, now: Outline, closeup: Closeup | None) -> bool:
+    """Where roles must alternate, a client appends by adding blocks to the last message."""
+    last = before.count - 1
+    if (
+        closeup is None
+        or last >= now.count
+        or not now.messages.startswith(before.messages[:-RECORD])
+    ):
+        return False
+    was = before.part(last)
+    return now.part(last).size > was.size and closeup.grew_from(now.offset + last, was.digest)
+
+
+def _asks_for_summary(before: Outline, now: Outline, closeup: Closeup | None) -> bool:
+    """Whether the thread's history, or the start of it, comes with a request about it."""
+    if not now.messages or before.opening() == before.count:
+        return False
+    last = now.part(now.count - 1)
+    if before.tools and not now.tools and last.kind == Kind.USER:
+        return True
+    if closeup is None:
+        return False
+    if now.same_head(before):
+        # An undo has this shape too, but puts a message like the user's others in its place.
+        index = shared_count(now.messages, before.messages)
+        if index != now.count - 1 or index in (0, before.count):
+            return False
+        was = before.part(index)
+        if was.kind == Kind.USER and was.size * 2 > last.size:
+            return False
+    elif now.tools == before.tools or now.system == before.system:
+        return False
+    return closeup.ends_in_instruction()
+
+
+def _tools_change(before: bytes, now: bytes) -> str | None:
+    old, new = sorted(parts(before)), sorted(parts(now))
+    if old == new:
+        return "reordered"
+    old_names, new_names = {tool.gist for tool in old}, {tool.gist for tool in new}
+    if old_names == new_names:
+        return None
+    return "added" if old_names < new_names else "removed" if new_names < old_names else "replaced"
+
+
+def _system_change(before: Outline, now: Outline, repeated: bool) -> Finding:
+    old, new = ([part.gist for part in parts(each.system) if part.gist] for each in (before, now))
+    if old and old == new:
+        return "date", None
+    only_values = old and list(map(gist.valueless, old)) == list(map(gist.valueless, new))
+    alike = abs(size_of(before.system) - size_of(now.system)) <= _STAMP_BYTES
+    return "system", "stamp" if only_values or (repeated and alike) else None
+
+
+def _shared_inside(change: Change, finding: Finding) -> int:
+    """A message that only lost its end is still shared up to there."""
+    if not change.new or finding[0] != "reminder":
+        return 0
+    was, now = change.old[0], change.new[0]
+    same_start = gist.lead(was.gist) == gist.lead(now.gist) and not was.gist & gist.PREFACED
+    return min(was.size, now.size) if same_start and not now.gist & gist.EXTRA else 0

@@ -6,10 +6,11 @@ from itertools import count
 from msgspec import Struct
 
 from router.core import diagnosis, matching
+from router.core.clues import Clues
 from router.core.lru import Lru
 from router.core.outline import RECORD, Outline, digest
 from router.core.sessions import Session, Sessions, Thread, scoped_key
-from router.core.verdict import APPEND, FIRST, Verdict
+from router.core.verdict import APPEND, Closeup, Past, Verdict
 from router.errors import Refusal
 
 
@@ -27,6 +28,10 @@ class Prompt(Struct, gc=False):
     """A plain-text prompt. It is compared, and never kept."""
     verdict: Verdict | None = None
     """Set by `Directory.identify`, unless the body could not be read."""
+    summarises: bool = False
+    """Whether the client says that it asks for a summary."""
+    closeup: Closeup | None = None
+    """It points into the body, so `Directory.identify` lets go of it."""
 
 
 class StoredResponse(Struct, frozen=True, array_like=True, gc=False):
@@ -40,6 +45,7 @@ class StoredResponse(Struct, frozen=True, array_like=True, gc=False):
 
 
 _UNREAD = Outline()
+_MODELS = 8
 
 
 @lru_cache(maxsize=1024)
@@ -62,8 +68,12 @@ def response_key(response_id: str) -> int:
 class Directory:
     def __init__(self, most_sessions: int, most_bytes: int) -> None:
         self.marks = matching.Marks()
-        self.sessions = Sessions(most_sessions, most_bytes, self.marks.remove)
+        self.clues = Clues()
+        self.sessions = Sessions(most_sessions, most_bytes, self._forget)
         self.responses: Lru[int, StoredResponse] = Lru(most_sessions)
+        self.faults = 0
+        """Requests that have no verdict because the diagnosis failed."""
+        self._models: Lru[str, None] = Lru(_MODELS)
         self._twins = count()
 
     def response(self, tenant: str, response_id: str) -> StoredResponse | None:
@@ -74,30 +84,70 @@ class Directory:
         return found
 
     def identify(self, prompt: Prompt, follows: StoredResponse | None) -> Thread:
-        """Finds or starts the thread, and records the prompt as its newest."""
+        """Finds or starts the thread, judges the prompt, and records it as the thread's newest."""
         outline = prompt.outline or _UNREAD
         scope = _scope(prompt.tenant, prompt.model[:256])
         label = digest(_bytes(prompt.thread_id)) if prompt.thread_id else 0
-        name = prompt.session_id or prompt.previous_response_id
         thread = self.thread(follows.session, follows.thread) if follows else None
-        if thread is None and name:
-            key = scoped_key(scope, b"id:" + _bytes(name))
-            session = self.sessions.get(key) or Session(key, scope, anonymous=False)
-            thread = matching.within(session.threads, outline, prompt.text, label)
-            thread = thread or _new_thread(session, outline, label)
-        elif thread is None:
-            thread = self.marks.find(scope, outline, prompt.text)
-            thread = thread or _new_thread(self._new_session(scope, prompt), outline, label)
-        if follows:
-            prompt.verdict = APPEND
+        session = None
+        if thread is None:
+            session, thread = self._find(scope, prompt, label)
+        known = thread is not None
+        if thread is None:
+            session = session or self._quoted(scope, prompt) or self._new_session(scope, prompt)
+            thread = _new_thread(session, outline, label)
+        if prompt.previous_response_id:
+            prompt.verdict = APPEND  # The engine holds the history, so the client can't edit it.
         elif prompt.outline is not None:
-            known = thread.sent is not outline
-            prompt.verdict = (
-                diagnosis.compare(thread.sent, outline, prompt.text) if known else FIRST
-            )
+            try:
+                prompt.verdict = self._judge(prompt, outline, thread, known)
+            except Exception:  # Not logged: the error may quote the prompt.
+                self.faults += 1
+        prompt.closeup = None
+        if prompt.outline is not None and follows is None:
             thread.sent = outline
         self.remember(thread)
         return thread
+
+    def _find(self, scope: int, prompt: Prompt, label: int) -> tuple[Session | None, Thread | None]:
+        outline = prompt.outline or _UNREAD
+        if name := prompt.session_id or prompt.previous_response_id:
+            key = scoped_key(scope, b"id:" + _bytes(name))
+            session = self.sessions.get(key) or Session(key, scope, anonymous=False)
+            return session, matching.within(session.threads, outline, prompt.text, label)
+        thread = self.marks.find(scope, outline, prompt.text)
+        if thread is None or not thread.sent.same_head(outline):
+            thread = self.clues.find(scope, outline) or thread
+        return None, thread
+
+    def _quoted(self, scope: int, prompt: Prompt) -> Session | None:
+        if prompt.outline is None or prompt.closeup is None:
+            return None
+        try:
+            return self.clues.quoted(scope, prompt.outline, prompt.closeup)
+        except Exception:
+            self.faults += 1
+            return None
+
+    def _judge(self, prompt: Prompt, outline: Outline, thread: Thread, known: bool) -> Verdict:
+        if known:
+            before = thread.last_turn
+            verdict = diagnosis.judge(
+                thread, outline, prompt.text, prompt.closeup, prompt.summarises
+            )
+            if verdict.detail == "undone" and not thread.session.anonymous:
+                # It may be a fork, and then the other branch goes on too.
+                self.remember(_new_thread(thread.session, before, thread.label))
+            return verdict
+        model = prompt.model[:256]
+        self._models.put(model, None)
+        if len(self._models.entries) > 1 and outline.opening() < outline.count:
+            for other in self._models.entries.keys() - {model}:
+                _, there = self._find(_scope(prompt.tenant, other), prompt, thread.label)
+                if there and there.sent.tools == outline.tools and _goes_past(outline, there):
+                    thread.past = Past("effort", running=True)
+                    return diagnosis.switch_of_model(there.sent, outline)
+        return diagnosis.judge_opening(thread, prompt.summarises)
 
     def thread(self, session_key: int, thread_key: int) -> Thread | None:
         session = self.sessions.get(session_key)
@@ -106,7 +156,12 @@ class Directory:
     def remember(self, thread: Thread) -> None:
         if thread.session.anonymous and thread.sent.messages:
             self.marks.place(thread)
+            self.clues.place(thread)
         self.sessions.used(thread)
+
+    def _forget(self, thread: Thread) -> None:
+        self.marks.remove(thread)
+        self.clues.remove(thread)
 
     def _new_session(self, scope: int, prompt: Prompt) -> Session:
         """Its key comes from its opening, so that any gateway finds the same place on the ring."""
@@ -117,6 +172,11 @@ class Directory:
         if self.sessions.get(key):
             key = scoped_key(key, next(self._twins).to_bytes(8))
         return Session(key, scope, anonymous=True)
+
+
+def _goes_past(outline: Outline, thread: Thread) -> bool:
+    """One prompt sent to two models is a comparison, and no switch."""
+    return outline.count > thread.sent.count
 
 
 def _opening(outline: Outline) -> bytes:

@@ -1,8 +1,10 @@
 """Finds the thread that a prompt belongs to, within a session or with no session ID at all."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
+from router.core import clues
 from router.core.outline import PIECE, RECORD, Kind, Outline, digest, kind_at, text_record
 from router.core.sessions import Thread
 
@@ -10,6 +12,7 @@ _LOOK_BACK = 128
 """Parts that one turn may add and still be recognised."""
 _LOOK_AHEAD = 16
 _ANCHORS = 6
+_MOST_SCORED = 8
 
 
 class _Likeness(NamedTuple):
@@ -21,16 +24,19 @@ class _Likeness(NamedTuple):
     """Equal messages that the model wrote."""
 
 
-def _likeness(outline: Outline, thread: Thread) -> _Likeness:
-    ours, theirs = outline.messages, thread.sent.messages
-    known = {ours[at : at + RECORD] for at in range(0, len(ours), RECORD)}
+def _known(outline: Outline) -> set[bytes]:
+    return {outline.messages[at : at + RECORD] for at in range(0, len(outline.messages), RECORD)}
+
+
+def _likeness(outline: Outline, known: set[bytes], thread: Thread) -> _Likeness:
+    theirs = thread.last_turn
     equal = own = replies = 0
-    for index in range(thread.sent.count):
-        if theirs[index * RECORD : (index + 1) * RECORD] in known:
+    for index in range(theirs.count):
+        if theirs.messages[index * RECORD : (index + 1) * RECORD] in known:
             equal += 1
             own += index >= thread.first_count
-            replies += kind_at(theirs, index) == Kind.REPLY
-    return _Likeness(equal, max(0, min(outline.count, thread.sent.count) - equal), own, replies)
+            replies += kind_at(theirs.messages, index) == Kind.REPLY
+    return _Likeness(equal, max(0, min(outline.count, theirs.count) - equal), own, replies)
 
 
 def _goes_on(outline: Outline, thread: Thread, text: bytes) -> bool:
@@ -38,8 +44,11 @@ def _goes_on(outline: Outline, thread: Thread, text: bytes) -> bool:
     sent = thread.sent
     if not outline.continues(sent, text):
         return False
+    if outline.same_head(sent):
+        return True
     # A title request has the conversation's first message under another system prompt.
-    return outline.same_head(sent) or (sent.count > 0 and outline.opening() < outline.count)
+    title = not sent.tools and sent.system != outline.system and sent.opening() == sent.count
+    return sent.count > 0 and outline.opening() < outline.count and not (title and outline.tools)
 
 
 def within(threads: Iterable[Thread], outline: Outline, text: bytes, label: int) -> Thread | None:
@@ -50,19 +59,34 @@ def within(threads: Iterable[Thread], outline: Outline, text: bytes, label: int)
         return going_on[0]
     if going_on:
         return max(going_on, key=lambda t: (t.sent.count, t.sent.same_head(outline)))
-    best, best_equal = None, -1
+    best, best_rank = None, (False, -1)
+    known = _known(outline) if peers else set()
     for thread in peers:
-        likeness = _likeness(outline, thread)
-        if thread.sent.same_head(outline):
-            # Under one head, a shorter prompt is a compaction, unless both are mere openings.
-            shrunk = thread.sent.opening() < thread.sent.count and outline.size < thread.sent.size
-            related = likeness.equal > likeness.different or likeness.replies > 0 or shrunk
-            related = related or _rewrites_opening(outline, thread)
-        else:
-            related = likeness.replies > 0
-        if related and likeness.equal >= best_equal:
-            best, best_equal = thread, likeness.equal
+        if thread.is_aside:
+            continue
+        likeness = _likeness(outline, known, thread)
+        compacted = _alike_head(outline, thread.last_turn) and thread.summary() is not None
+        rank = (compacted, likeness.equal)
+        if rank >= best_rank and (compacted or _is_related(outline, thread, likeness)):
+            best, best_rank = thread, rank
     return best
+
+
+def _alike_head(one: Outline, other: Outline) -> bool:
+    return one.system == other.system or (one.tools == other.tools and bool(one.tools))
+
+
+def _is_related(outline: Outline, thread: Thread, likeness: _Likeness) -> bool:
+    theirs = thread.last_turn
+    if likeness.replies or (thread.label and _alike_head(outline, theirs)):
+        return True
+    if not theirs.same_head(outline):
+        return False
+    if outline.is_text or outline.opening() < outline.count or outline.count > thread.first_count:
+        shrunk = theirs.opening() < theirs.count and outline.size < theirs.size
+        return likeness.equal > likeness.different or shrunk or _rewrites_opening(outline, thread)
+    # A mere opening is more often a sibling of the thread than the thread begun anew.
+    return likeness.equal == outline.count or clues.same_words(outline, theirs)
 
 
 def _rewrites_opening(outline: Outline, thread: Thread) -> bool:
@@ -96,7 +120,8 @@ class Marks:
                     return thread
                 found[thread] = None
             replies_passed += is_anchor
-        scored = [(self._score(outline, thread), thread) for thread in found]
+        known = _known(outline) if found else set()
+        scored = [(self._score(outline, known, t), t) for t in islice(found, _MOST_SCORED)]
         score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
         return best if score > 0 else None
 
@@ -139,8 +164,8 @@ class Marks:
             return False  # The same opening twice at once comes from two clients.
         return _goes_on(outline, thread, b"")
 
-    def _score(self, outline: Outline, thread: Thread) -> float:
-        likeness = _likeness(outline, thread)
+    def _score(self, outline: Outline, known: set[bytes], thread: Thread) -> float:
+        likeness = _likeness(outline, known, thread)
         longer = outline.count > thread.sent.count and likeness.equal > likeness.different
         edited = likeness.own >= 2 and likeness.equal * 2 >= likeness.different
         if not (self._is_next(outline, thread) or edited or (longer and likeness.replies)):

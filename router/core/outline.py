@@ -19,6 +19,7 @@ PIECE = 512
 _LAYOUT = struct.Struct("<QII")
 _SIZE_BITS = 28
 _SIZE_MASK = (1 << _SIZE_BITS) - 1
+_KIND_OF_LAST_BYTE = bytes(byte >> 4 for byte in range(256))
 
 
 class Kind(IntEnum):
@@ -111,10 +112,17 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
             and self.settings == other.settings
         )
 
+    def part(self, index: int) -> Part:
+        return next(parts(self.messages[index * RECORD : (index + 1) * RECORD]))
+
+    def kinds(self) -> bytes:
+        """One byte for each message."""
+        return self.messages[RECORD - 1 :: RECORD].translate(_KIND_OF_LAST_BYTE)
+
     def opening(self) -> int:
         """How many messages come before the model's first reply."""
-        count = self.count
-        return next((i for i in range(count) if kind_at(self.messages, i) == Kind.REPLY), count)
+        first = self.kinds().find(Kind.REPLY)
+        return self.count if first < 0 else first
 
     def continues(self, earlier: "Outline", text: bytes = b"") -> bool:
         """Whether the messages begin with all of `earlier`'s. `text` is a plain-text prompt."""

@@ -30,15 +30,10 @@ _REMEDIES: dict[tuple[str, str | None], Remedy] = {
         "Keep the date on which the session began, and announce a new day in a new message.",
         "date",
     ),
-    ("date", "time"): Remedy(
-        "The system prompt has a time of day, which changed.",
-        "Put the time in the newest message, or offer a tool that tells it.",
-        "date",
-    ),
     ("system", None): Remedy("The system prompt changed.", _ANNOUNCE, "system"),
     ("system", "stamp"): Remedy(
-        "The system prompt has an ID, a counter or another stamp that changes between requests.",
-        "Move the stamp to a header or to `metadata`.",
+        "Only a time, an ID or a number changed in the system prompt: a stamp.",
+        "Move it to a header or to `metadata`, or into the newest message if the model needs it.",
         "stamp",
     ),
     ("tools", None): Remedy("A tool's definition changed.", _FIXED_TOOLS),

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from msgspec import Struct
 
 from router.core.outline import Outline
+from router.core.verdict import Past
 
 MAX_THREADS = 32
 _BYTES_PER_THREAD = 1400
@@ -40,6 +41,28 @@ class Thread:
     open_turns: int = 0
     marks: tuple[int, ...] = ()
     version: int = 0
+    past: Past | None = None
+    clues: tuple[int, ...] = ()
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it is nothing but a side request."""
+        return self.past is not None and self.past.side is not None and self.past.main is None
+
+    @property
+    def last_turn(self) -> Outline:
+        return (self.past and self.past.main) or self.sent
+
+    def summary(self) -> str | None:
+        """The detail of any request for a summary that has come since its last turn."""
+        for other in reversed(self.session.threads):
+            side = other.past and other.past.side
+            ours = other is self or (other.is_aside and other.label == self.label)
+            if side and side.detail and ours:
+                return side.detail
+            if other is self:
+                break
+        return None
 
 
 @dataclass(slots=True, eq=False)

@@ -24,6 +24,7 @@ class _Body(Body, gc=False):
     reasoning_effort: Any = None
     reasoning: Any = None
     thinking: Any = None
+    enable_thinking: Any = None
     chat_template_kwargs: Any = None
 
 
@@ -51,8 +52,13 @@ class Chat(Dialect):
     usage_marker = b'"prompt_tokens"'
 
     def outline(self, body: Any) -> tuple[Outline | None, bytes]:
-        effort = body.reasoning_effort or field_of(body.reasoning, "effort")
-        settings = settings_digest(effort, body.thinking, body.chat_template_kwargs)
+        settings = settings_digest(
+            body.reasoning_effort or field_of(body.reasoning, "effort"),
+            field_of(body.reasoning, "enabled"),
+            body.thinking,
+            body.enable_thinking,
+            body.chat_template_kwargs or None,
+        )
         return conversation(settings, body.tools, ABSENT, body.messages), b""
 
     def usage(self, reply: bytes, so_far: Usage | None) -> Usage | None:

@@ -6,6 +6,7 @@ import msgspec
 
 from router.core.directory import Prompt
 from router.dialects.base import Body, Dialect, field_of
+from router.dialects.closeup import RawMessages
 
 SESSION_HEADERS = (
     "x-session-affinity",
@@ -25,6 +26,12 @@ SESSION_HEADERS = (
 """In order of precedence. Request and user IDs are not here: they name less or more than that."""
 
 THREAD_HEADERS = ("x-opencode-session-id", "thread-id", "x-claude-code-agent-id")
+
+SUMMARY_HEADERS = {
+    "x-codex-turn-metadata": '"request_kind":"compaction"',
+    "x-deepseek-harness-compact": "1",
+}
+"""What these hold on a request for a summary. One that is not marked is known by its shape."""
 
 
 class _UserId(msgspec.Struct):
@@ -46,6 +53,11 @@ def read_prompt(
         prompt.model = body.model if isinstance(body.model, str) else ""
         prompt.session_id = prompt.session_id or _named_in(body)
         prompt.previous_response_id = dialect.previous_response(body)
+        if outline is not None and isinstance(messages := dialect.messages(body), list):
+            prompt.closeup = RawMessages(messages)
+    for name, mark in SUMMARY_HEADERS.items():
+        if mark in headers.get(name, ""):
+            prompt.summarises = True
     return prompt, body
 
 

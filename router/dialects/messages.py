@@ -65,8 +65,9 @@ class Messages(Dialect):
     token_marker = b"content_block_delta"
 
     def outline(self, body: Any) -> tuple[Outline | None, bytes]:
+        thinking = field_of(body.thinking, "type")
         settings = settings_digest(
-            field_of(body.thinking, "type"),
+            None if thinking == "disabled" else thinking,
             field_of(body.thinking, "budget_tokens"),
             field_of(body.output_config, "effort"),
         )

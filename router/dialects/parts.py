@@ -12,7 +12,9 @@ from typing import Any
 import msgspec
 from mmh3 import mmh3_x64_128_digest as raw_hash
 
+from router.core import gist
 from router.core.outline import Kind, digest, record
+from router.dialects import gists
 
 _REMEMBERED = 65_536
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -29,12 +31,14 @@ _NESTED = ("content", "tool_calls", "output")
 _MEDIA = re.compile(rb'(?:;base64,|"data":")[A-Za-z0-9+/]{4096}[A-Za-z0-9+/]*')
 _MEDIA_SIZE = 4096
 """An image or sound counts as this many bytes of text, whatever its encoded size."""
+_FIRST_PIECE = 256
+_PIECES_OF_A_SIZE = 8
 
-_decode = msgspec.json.Decoder(float_hook=float).decode
+decode = msgspec.json.Decoder(float_hook=float).decode
 _encode = msgspec.json.Encoder().encode
 
-Described = tuple[bytes, int]
-"""A part's record, and its size."""
+Described = tuple[bytes, int, bytes]
+"""A part's record, its size, and for a system message the records that it has in the head."""
 
 
 class Memo:
@@ -59,20 +63,31 @@ class Memo:
         return found
 
     def _learn(self, key: bytes, raw: msgspec.Raw) -> Described:
-        described = self._old.get(key) or self._describe(_decode(raw))
-        self._weight += 1 + len(described[0]) // 256
+        described = self._old.get(key) or self._describe(decode(raw))
+        self._weight += 1 + (len(described[0]) + len(described[2])) // 256
         if self._weight > _REMEMBERED:
             self._old, self._young, self._weight = self._young, {}, 0
         self._young[key] = described
         return described
 
 
-def _described(value: Any, kind: Kind) -> Described:
-    encoded = _encode(value)
+def _described(encoded: bytes, kind: Kind, part_gist: int, pieces: bytes = b"") -> Described:
     size = len(encoded)
-    if size > _MEDIA_SIZE:
+    if size > _MEDIA_SIZE and not pieces:
         size -= sum(m.end() - m.start() - _MEDIA_SIZE for m in _MEDIA.finditer(encoded))
-    return record(digest(encoded), size, kind), size
+    return record(digest(encoded), size, kind, part_gist), size, pieces
+
+
+def _pieces(encoded: bytes, text: str) -> bytes:
+    """A system prompt is long, so it is cut up to place a change in it. The last has the gist."""
+    records: list[bytes] = []
+    start = 0
+    while start < len(encoded):
+        piece = encoded[start : start + (_FIRST_PIECE << len(records) // _PIECES_OF_A_SIZE)]
+        start += len(piece)
+        piece_gist = gists.of_system(text) if start == len(encoded) else 0
+        records.append(record(digest(piece), len(piece), Kind.SYSTEM, piece_gist))
+    return b"".join(records)
 
 
 def _plain(blocks: list[Any]) -> Any:
@@ -100,7 +115,8 @@ def _kind(message: dict[str, Any]) -> Kind:
     return _ROLES.get(role, Kind.USER)
 
 
-def _message(message: Any) -> Described:
+def normal_message(message: Any) -> dict[str, Any]:
+    """Only what is part of the prompt. It changes `message`."""
     if not isinstance(message, dict):
         message = {"role": "user", "content": message}
     if message.get("type") != "item_reference":
@@ -112,25 +128,41 @@ def _message(message: Any) -> Described:
         if isinstance(message.get(key), list):
             message[key] = _plain(message[key])
     # Templates read a message by key, so the order of its keys and null values are no part of it.
-    fields = {key: message[key] for key in sorted(message) if message[key] is not None}
-    return _described(fields, _kind(message))
+    return {key: message[key] for key in sorted(message) if message[key] is not None}
 
 
-def _joined(described: list[Described]) -> Described:
-    return b"".join(part for part, _ in described), sum(size for _, size in described)
+def message_digest(message: Any) -> int:
+    return digest(_encode(normal_message(message)))
+
+
+def _message(message: Any) -> Described:
+    fields = normal_message(message)
+    kind, encoded = _kind(fields), _encode(fields)
+    pieces = b""
+    if kind == Kind.SYSTEM:
+        pieces = _pieces(encoded, "\0".join((fields["role"], *gists.texts_of(fields)[0])))
+    return _described(encoded, kind, gists.of_message(fields, kind == Kind.REPLY), pieces)
 
 
 def _tools(tools: Any) -> Described:
-    listed = tools if isinstance(tools, list) else [] if tools is None else [tools]
-    for tool in listed:
+    records, size = [], 0
+    for tool in tools if isinstance(tools, list) else [] if tools is None else [tools]:
         if isinstance(tool, dict):
             tool.pop("cache_control", None)
-    return _joined([_described(tool, Kind.TOOL) for tool in listed])
+        described = _described(_encode(tool), Kind.TOOL, gist.of_tool(gists.tool_name(tool)))
+        records.append(described[0])
+        size += described[1]
+    return b"".join(records), size, b""
 
 
 def _system(system: Any) -> Described:
-    blocks = system if isinstance(system, list) else [system] if system else []
-    return _joined([_described(_plain([block]), Kind.SYSTEM) for block in blocks])
+    blocks = [_plain([block]) for block in system] if isinstance(system, list) else [system]
+    records, size = [], 0
+    for block in filter(None, blocks):
+        encoded = _encode(block)
+        records.append(_pieces(encoded, block if isinstance(block, str) else encoded.decode()))
+        size += len(encoded)
+    return b"".join(records), size, b""
 
 
 messages = Memo(_message)

@@ -65,6 +65,9 @@ class Responses(Dialect):
         settings = settings_digest(field_of(body.reasoning, "effort"), body.chat_template_kwargs)
         return conversation(settings, body.tools, body.instructions, body.input), b""
 
+    def messages(self, body: Any) -> Any:
+        return body.input
+
     def previous_response(self, body: Any) -> str | None:
         previous = body.previous_response_id
         return previous if isinstance(previous, str) and previous else None

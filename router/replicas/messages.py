@@ -45,6 +45,7 @@ class ThreadState(Struct, tag="thread", gc=False):
             first_count=thread.first_count,
             answer=thread.answer,
             version=thread.version,
+            past=thread.past,
         )
 
     def apply(self, dispatcher: Dispatcher) -> None:
@@ -56,7 +57,7 @@ class ThreadState(Struct, tag="thread", gc=False):
             thread = Thread(self.key, session, self.label, self.sent, self.first_count)
         elif thread.version >= self.version:
             return
-        thread.version, thread.sent = self.version, self.sent
+        thread.version, thread.sent, thread.past = self.version, self.sent, self.past
         if self.version > thread.session.version:
             thread.session.version, thread.session.home = self.version, self.home
         if self.answer and self.answer != thread.answer:

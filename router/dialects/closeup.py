@@ -1,0 +1,59 @@
+"""Questions about the text of the request in hand. They are asked only when a prefix differs."""
+
+import re
+from itertools import islice
+from typing import Any
+
+from msgspec import Raw
+
+from router.core import gist
+from router.dialects import gists, parts
+
+_INSTRUCTION_CHARS = 600
+_INSTRUCTION_SECTIONS = 3
+_SECTION = re.compile(r"\n(?:#{1,4} \S|\d\d?\. \S|<[\w-]{1,60}>\n)")
+_SPEAKER = re.compile(
+    r"^(?:\[[\w ]{1,40}\]|[A-Z][A-Za-z ]{0,20}|user|assistant|tool): ?(?=\S)", re.MULTILINE
+)
+_TRANSCRIPT_CHARS = 1 << 16
+_MOST_QUOTES = 64
+_MOST_NEW_BLOCKS = 4
+
+
+class RawMessages:
+    """Answers `router.core.verdict.Closeup`."""
+
+    __slots__ = ("_raws",)
+
+    def __init__(self, raws: list[Raw]) -> None:
+        self._raws = raws
+
+    def _message(self, index: int) -> dict[str, Any]:
+        return parts.normal_message(parts.decode(self._raws[index]))
+
+    def ends_in_instruction(self) -> bool:
+        texts, _ = gists.texts_of(message := self._message(-1))
+        content = message.get("content")
+        last = content[-1] if isinstance(content, list) and content else None
+        if message.get("role") != "user" or (isinstance(last, dict) and "text" not in last):
+            return False
+        if not texts or len(gists.untagged(texts[-1])) < _INSTRUCTION_CHARS // 4:
+            return False
+        sections = islice(_SECTION.finditer(texts[-1]), _INSTRUCTION_SECTIONS)
+        return len(texts[-1]) >= _INSTRUCTION_CHARS and len([*sections]) == _INSTRUCTION_SECTIONS
+
+    def grew_from(self, index: int, digest: int) -> bool:
+        message = self._message(index)
+        blocks = message.get("content")
+        if not isinstance(blocks, list):
+            return False
+        counts = range(max(1, len(blocks) - _MOST_NEW_BLOCKS), len(blocks))
+        return any(
+            parts.message_digest(message | {"content": blocks[:n]}) == digest for n in counts
+        )
+
+    def quotes(self) -> list[int]:
+        texts, _ = gists.texts_of(self._message(-1))
+        text = "\n".join(texts)[:_TRANSCRIPT_CHARS]
+        speakers = islice(_SPEAKER.finditer(text), _MOST_QUOTES)
+        return [gist.of_line(text[at.end() : at.end() + gist.LEAD_CHARS]) for at in speakers]

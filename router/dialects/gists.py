@@ -1,0 +1,95 @@
+"""Finds a message's own words among what a client has wrapped around them."""
+
+import re
+from typing import Any
+
+from router.core import gist
+from router.dialects.dates import without_dates
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+_REASONING_BLOCKS = ("thinking", "redacted_thinking", "reasoning")
+_MEDIA_BLOCKS = (
+    *("image", "image_url", "input_image", "input_audio", "video_url"),
+    *("file", "input_file", "document"),
+)
+_OPENING_TAG = re.compile(r"<([\w-]{1,60})[\s>]")
+_CLOSING_TAG = re.compile(r"</([\w-]{1,60})>$")
+_MOST_TAGS = 8
+# Counters, times and hexadecimal IDs are all made of these.
+_VALUE_BYTES = b"0123456789abcdefABCDEF"
+
+
+def texts_of(message: dict[str, Any]) -> tuple[list[str], int]:
+    """The message's texts, and gist flags for what else it holds."""
+    texts: list[str] = []
+    return texts, _collect(message.get("content") or message.get("output"), texts)
+
+
+def _collect(content: Any, texts: list[str]) -> int:
+    if isinstance(content, str):
+        texts.append(content)
+        return 0
+    flags = 0
+    for block in content if isinstance(content, list) else ():
+        if not isinstance(block, dict):
+            continue
+        if block.get("type") in _REASONING_BLOCKS:
+            flags |= gist.REASONING
+        elif block.get("type") in _MEDIA_BLOCKS:
+            flags |= gist.MEDIA
+        else:
+            flags |= _collect(block.get("text") or block.get("content"), texts)
+    return flags
+
+
+def untagged(text: str) -> str:
+    """Without the `<any-name>…</any-name>` blocks at its ends."""
+    text = text.strip()
+    for _ in range(_MOST_TAGS):
+        if text[:1] == "<" and (tag := _OPENING_TAG.match(text)):
+            _, found, rest = text.partition(f"</{tag[1]}>")
+            if found:
+                text = rest.lstrip()
+                continue
+        if text[-1:] == ">" and (tag := _CLOSING_TAG.search(text[-64:])):
+            rest, found, _ = text.rpartition(f"<{tag[1]}")
+            if found:
+                text = rest.rstrip()
+                continue
+        break
+    return text
+
+
+def of_message(message: dict[str, Any], is_reply: bool) -> int:
+    texts, flags = texts_of(message)
+    if is_reply:
+        if message.get("type") == "reasoning":
+            return gist.REASONING
+        # Some clients keep reasoning in the text, between tags.
+        inline = bool(texts) and texts[0][:64].lstrip().startswith("<")
+        if inline or any(map(message.get, _REASONING_FIELDS)):
+            flags |= gist.REASONING
+    if len(texts) > 1:
+        flags |= gist.EXTRA
+    for text in texts:
+        words = untagged(text)
+        if len(words) != len(text) and len(words) != len(text.strip()):
+            flags |= gist.EXTRA
+        if words:
+            if flags & gist.EXTRA and not texts[0].startswith(words[:64]):
+                flags |= gist.PREFACED
+            return gist.of_message(words, flags)
+    return flags
+
+
+def of_system(text: str) -> int:
+    dateless = without_dates(text).encode()
+    return gist.of_system(dateless, dateless.translate(None, _VALUE_BYTES))
+
+
+def tool_name(tool: Any) -> str:
+    if not isinstance(tool, dict):
+        return ""
+    named = inner if isinstance(inner := tool.get(str(tool.get("type"))), dict) else tool
+    name = named.get("name") or tool.get("server_label") or tool.get("type")
+    return name if isinstance(name, str) else ""
