@@ -171,8 +171,9 @@ def _gateway(books: Books, status: Status) -> Iterator[Series]:
         ("redis.up", "1 while Redis is connected.", status.redis_up),
     ):
         yield Series(f"kvhome.{name}", "gauge", "", text, [({}, value)])
-    sources: Points = [({"source": name}, not why) for name, why in status.discovery.items()]
-    yield Series("kvhome.discovery.up", "gauge", "", "1 while a source of nodes answers.", sources)
+    failing = sum(map(bool, status.discovery.values()))
+    text = "Sources of nodes whose last good list is in use."
+    yield Series("kvhome.discovery.failing", "gauge", "", text, [({}, failing)])
     incidents: Points = [
         ({"kind": incident.kind, "reason": incident.reason}, count)
         for incident, count in books.incidents.items()

@@ -79,7 +79,7 @@ async def test_a_gateway_waits_for_its_file_and_keeps_the_last_good_list(rig, pa
         spoil()
         await complains(gateway, cause)
         assert await states(gateway) == up(first)
-    assert b'nodes.txt"} 0' in (await gateway.admin("/metrics")).body
+    assert b"kvhome_discovery_failing 1" in (await gateway.admin("/metrics")).body
 
     write_nodes(path.with_suffix(".new"), second)
     path.with_suffix(".new").replace(path)
