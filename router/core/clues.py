@@ -3,7 +3,7 @@
 from itertools import islice
 
 from router.core import gist
-from router.core.outline import RECORD, Kind, Outline, digest, parts
+from router.core.outline import RECORD, Kind, Outline, digest, gist_at, parts
 from router.core.sessions import Session, Thread
 from router.core.verdict import Closeup
 
@@ -91,8 +91,10 @@ def _key(kind: int, value: int) -> int:
 def _opening_key(outline: Outline, count: int) -> int:
     if not 0 < count <= _LONGEST_OPENING:
         return 0
-    words = [gist.words(part.gist) for part in parts(outline.messages[: count * RECORD])]
-    joined = b"".join(each.to_bytes(4) for each in words if each)
+    joined = b""
+    for index in range(count):
+        if words := gist.words(gist_at(outline.messages, index)):
+            joined += words.to_bytes(4)
     return digest(joined, _OPENING) ^ outline.head if joined else 0
 
 

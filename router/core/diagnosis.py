@@ -51,14 +51,22 @@ def judge(
 def judge_opening(thread: Thread, summarises: bool) -> Verdict:
     """For the request that began a thread."""
     now = thread.sent
-    peers = [t for t in thread.session.threads if t.label == thread.label and not t.is_aside]
     lone = not now.tools and now.opening() == now.count and not now.is_text
-    if not summarises and not (lone and peers and all(t.sent.system != now.system for t in peers)):
+    if not (lone or summarises):
         return FIRST
-    verdict = SIDE
-    long = now.size - now.head_size >= _TRANSCRIPT_BYTES
-    if summarises or (long and any(t.sent.opening() < t.sent.count for t in peers)):
+    tools = replies = False
+    for peer in reversed(thread.session.threads):
+        if peer.label == thread.label and not peer.is_aside:
+            if peer.sent.system == now.system and not summarises and not peer.sent.tools:
+                return FIRST
+            tools |= bool(peer.sent.tools)
+            replies |= peer.sent.opening() < peer.sent.count
+    if summarises or (replies and now.size - now.head_size >= _TRANSCRIPT_BYTES):
         verdict = Verdict("side", detail=SUMMARY_UNCACHED)
+    elif tools or replies:
+        verdict = SIDE
+    else:
+        return FIRST
     thread.past = Past(side=verdict)
     return verdict
 

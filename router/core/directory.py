@@ -187,6 +187,6 @@ def _opening(outline: Outline) -> bytes:
 def _new_thread(session: Session, outline: Outline, label: int) -> Thread:
     # The key is the thread's tag in the pool, so it should come out the same after a restart.
     key = scoped_key(session.key, label.to_bytes(8) + _opening(outline))
-    while any(thread.key == key for thread in session.threads):
+    while key in [thread.key for thread in session.threads]:
         key = scoped_key(key, b"")
     return Thread(key, session, label, outline, outline.count)

@@ -1,6 +1,6 @@
 """Finds the thread that a prompt belongs to, within a session or with no session ID at all."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ _LOOK_BACK = 128
 _LOOK_AHEAD = 16
 _ANCHORS = 6
 _MOST_SCORED = 8
+_LAST_GIST = -8
 
 
 class _Likeness(NamedTuple):
@@ -51,21 +52,48 @@ def _goes_on(outline: Outline, thread: Thread, text: bytes) -> bool:
     return sent.count > 0 and outline.opening() < outline.count and not (title and outline.tools)
 
 
-def within(threads: Iterable[Thread], outline: Outline, text: bytes, label: int) -> Thread | None:
+def within(threads: list[Thread], outline: Outline, text: bytes, label: int) -> Thread | None:
     """The thread of a named session that this prompt continues or rewrites."""
-    peers = [thread for thread in threads if thread.label == label]
-    going_on = [thread for thread in peers if _goes_on(outline, thread, text)]
-    if len(going_on) == 1:
-        return going_on[0]
-    if going_on:
+    if not threads:
+        return None
+    newest = threads[-1]
+    if newest.label == label and outline.same_head(newest.sent) and outline.continues(newest.sent):
+        return newest
+    peers = _possible(threads, outline, label)
+    if not peers:
+        return None
+    if going_on := [thread for thread in peers if _goes_on(outline, thread, text)]:
         return max(going_on, key=lambda t: (t.sent.count, t.sent.same_head(outline)))
+    return _rewritten(peers, outline)
+
+
+def _possible(threads: list[Thread], outline: Outline, label: int) -> list[Thread]:
+    """Many one-off requests may come under one ID. Their last gist tells them apart cheaply."""
+    ours = outline.messages
+    if label or not ours or outline.is_text or outline.opening() < outline.count:
+        return [thread for thread in threads if thread.label == label]
+    length, mark = len(ours), ours[_LAST_GIST]
+    return [
+        thread
+        for thread in threads
+        if (
+            len(theirs := thread.sent.messages) != length
+            or theirs[_LAST_GIST] == mark
+            or thread.past
+        )
+        and not thread.label
+    ]
+
+
+def _rewritten(peers: list[Thread], outline: Outline) -> Thread | None:
     best, best_rank = None, (False, -1)
-    known = _known(outline) if peers else set()
+    known = _known(outline)
+    asked = any(thread.past and thread.past.side for thread in peers)
     for thread in peers:
         if thread.is_aside:
             continue
         likeness = _likeness(outline, known, thread)
-        compacted = _alike_head(outline, thread.last_turn) and thread.summary() is not None
+        compacted = asked and _alike_head(outline, thread.last_turn) and bool(thread.summary())
         rank = (compacted, likeness.equal)
         if rank >= best_rank and (compacted or _is_related(outline, thread, likeness)):
             best, best_rank = thread, rank

@@ -61,6 +61,11 @@ def kind_at(records: bytes, index: int) -> int:
     return records[index * RECORD + RECORD - 1] >> 4
 
 
+def gist_at(records: bytes, index: int) -> int:
+    found: int = _LAYOUT.unpack_from(records, index * RECORD)[1]
+    return found
+
+
 def size_of(records: bytes) -> int:
     total = 0
     for _, _, packed in _LAYOUT.iter_unpack(records):

@@ -47,7 +47,7 @@ _REMEDIES: dict[tuple[str, str | None], Remedy] = {
         "The same tools came in another order.", "Sort the tools by name.", "tools"
     ),
     ("effort", None): Remedy(
-        "The reasoning effort or thinking mode changed, which chat templates write into the prompt.",
+        "The reasoning effort or thinking mode changed. Chat templates write it into the prompt.",
         "Choose it when the session begins, or change it at a compaction.",
     ),
     ("effort", "model"): Remedy(

@@ -43,6 +43,7 @@ class Thread:
     version: int = 0
     past: Past | None = None
     clues: tuple[int, ...] = ()
+    weight: int = 0
 
     @property
     def is_aside(self) -> bool:
@@ -74,7 +75,6 @@ class Session:
     home: str | None = None
     threads: list[Thread] = field(default_factory=list)
     """The most recently used comes last."""
-    weight: int = 0
     version: int = 0
 
 
@@ -110,10 +110,13 @@ class Sessions:
             threads.append(thread)
             if len(threads) > MAX_THREADS:
                 # One-off requests go before conversations.
-                oldest = next(
-                    (t for t in threads[:-8] if t.sent.count == t.first_count), threads[0]
-                )
+                oldest = threads[0]
+                if oldest.sent.count != oldest.first_count:
+                    oldest = next(
+                        (t for t in threads[:-8] if t.sent.count == t.first_count), oldest
+                    )
                 threads.remove(oldest)
+                self._weigh(oldest, 0)
                 self._on_drop(oldest)
 
         key = session.key
@@ -123,22 +126,23 @@ class Sessions:
             self._regular[key] = session
         else:
             self._once[key] = session
-        weight = 0
-        for each in threads:
-            weight += _BYTES_PER_THREAD + len(each.sent.messages)
-            weight += len(each.sent.system) + len(each.sent.tools)
-        self._bytes += weight - session.weight
-        session.weight = weight
+        sent, aside = thread.sent, thread.past and thread.past.main
+        records = len(sent.messages) + len(sent.system) + len(sent.tools)
+        self._weigh(thread, _BYTES_PER_THREAD + records + (len(aside.messages) if aside else 0))
         while (len(self) > self.most or self._bytes > self.most_bytes) and len(self) > 1:
             crowded = len(self._once) > max(1, len(self) // 4) or not self._regular
             self.drop(next(iter(self._once if crowded else self._regular)))
+
+    def _weigh(self, thread: Thread, weight: int) -> None:
+        self._bytes += weight - thread.weight
+        thread.weight = weight
 
     def drop(self, key: int) -> bool:
         session = self._once.pop(key, None) or self._regular.pop(key, None)
         if session is None:
             return False
-        self._bytes -= session.weight
         for thread in session.threads:
+            self._weigh(thread, 0)
             self._on_drop(thread)
         session.threads.clear()
         return True

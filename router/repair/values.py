@@ -3,20 +3,8 @@
 import re
 from enum import Enum, auto
 
-_MONTH = (
-    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    r"|sep(?:t(?:ember)?)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
-)
-_WEEKDAY = r"(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b"
-_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
-_DATE = re.compile(
-    rf"(?<![\da-z])(?:{_WEEKDAY},? {{1,2}})?"
-    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?/\d\d?/\d\d"
-    rf"|{_MONTH} {{1,2}}{_DAY}(?:,? \d{{4}})?|{_DAY} (?:of )?{_MONTH}(?:,? \d{{4}})?"
-    rf"|{_MONTH} \d{{4}})(?!\d)(?:,? \(?{_WEEKDAY}\)?)?"
-    r"|\d{4}年\d\d?月\d\d?日(?: ?星期.)?",
-    re.IGNORECASE,
-)
+from router.dialects.dates import DATE
+
 _TIME = re.compile(r"(?<![\d:])\d\d?:\d\d(?::(\d\d(?:[.,]\d{1,9})?))?(?:\s?[ap]m\b)?", re.I)
 _NOW = re.compile(r"\b(?:current (?:\w+ ){0,3}time|now|timestamp)\b|^\W*time:", re.IGNORECASE)
 _TODAY = re.compile(
@@ -52,7 +40,7 @@ def shape(line: str) -> str:
     """The line without its values."""
     if line.startswith(_BILLING):
         return _BILLING
-    for pattern in (_DATE, _TIME, _ID, _NUMBER):
+    for pattern in (DATE, _TIME, _ID, _NUMBER):
         line = pattern.sub("\0", line)
     return line
 
@@ -60,8 +48,8 @@ def shape(line: str) -> str:
 def difference(old: str, new: str) -> Value:
     if old.startswith(_BILLING) and new.startswith(_BILLING):
         return Value.CLOCK
-    other_day = _DATE.findall(old) != _DATE.findall(new)
-    before, after = _DATE.sub("\0", old), _DATE.sub("\0", new)
+    other_day = DATE.findall(old) != DATE.findall(new)
+    before, after = DATE.sub("\0", old), DATE.sub("\0", new)
     if before == after:
         return Value.DATE
     # People write round times, such as a meeting's; a clock has seconds.
