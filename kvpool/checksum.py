@@ -1,20 +1,61 @@
-"""The checksum of stored bytes: MurmurHash3 x64 128. It detects damage, not forgery."""
+"""Checksums, by XXH3, which lets other threads run. They detect damage, not forgery."""
 
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
-import mmh3
+import xxhash
 
-CHUNK_BYTES = 1 << 20
-Checksum = mmh3.mmh3_x64_128
+from kvpool.errors import Damaged
+from kvpool.types import Buffer
+from kvpool.v1 import pool_pb2 as pb
 
-
-def of_bytes(data: bytes) -> bytes:
-    return mmh3.mmh3_x64_128_digest(data)
+Hasher = xxhash.xxh3_128
+of_bytes = xxhash.xxh3_128_digest
+_DIGEST_BYTES = 16
 
 
 def of_file(path: Path) -> bytes:
-    checksum = Checksum()
+    hasher = Hasher()
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK_BYTES):
-            checksum.update(chunk)
-    return checksum.digest()
+        while chunk := file.read(1 << 20):
+            hasher.update(chunk)
+    return hasher.digest()
+
+
+def seal(digest: bytes, label: bytes) -> bytes:
+    """A blob's checksum: the digest of its bytes, tied to a label that says what they are."""
+    return digest + xxhash.xxh3_64_digest(digest + label)
+
+
+def is_sealed_as(blob: pb.Blob, label: bytes) -> bool:
+    return blob.checksum == seal(blob.checksum[:_DIGEST_BYTES], label)
+
+
+class Verifier:
+    """Follows the pieces of a run of blobs. Raises Damaged in place of a bad blob's last piece."""
+
+    def __init__(
+        self,
+        blobs: Iterable[pb.Blob],
+        take: Callable[[Buffer, bool], Awaitable[None]] | None = None,
+    ) -> None:
+        """`take` gets each piece, and whether it completes a sound blob."""
+        self.sound_blobs = self.sound_bytes = 0
+        self._blobs = list(blobs)
+        self._take = take
+        self._hasher, self._size = Hasher(), 0
+
+    async def feed(self, piece: Buffer) -> None:
+        blob = self._blobs[self.sound_blobs]
+        self._hasher.update(piece)
+        self._size += len(piece)
+        last = self._size >= blob.size_bytes
+        if last and self._hasher.digest() != blob.checksum[:_DIGEST_BYTES]:
+            raise Damaged
+        if self._take:
+            await self._take(piece, last)
+        if last:
+            self.sound_blobs += 1
+            self.sound_bytes += self._size
+            self._hasher.reset()
+            self._size = 0

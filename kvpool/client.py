@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import grpc
 
 from kvpool import checksum
-from kvpool.access import bearer, join_address, split_address
-from kvpool.stores import ByteStore, StoreError
-from kvpool.stores.http import HttpStore
-from kvpool.types import Match, Namespace, PoolStats, Stored
+from kvpool.errors import Damaged, PoolError, StoreError, WrongStore
+from kvpool.index import digest
+from kvpool.replicas import Replicas
+from kvpool.stores import PIECE_BYTES, piece_sizes
+from kvpool.transfers import Transfers
+from kvpool.types import Buffer, Match, Namespace, PoolStats, Stored
 from kvpool.v1 import pool_pb2 as pb
-from kvpool.v1 import pool_pb2_grpc
-from kvpool.validate import MAX_CHAIN_KEYS, MAX_MESSAGE_BYTES
+from kvpool.validate import MAX_CHAIN_KEYS
 
 __all__ = ["Match", "Namespace", "PoolClient", "PoolStats", "Stored"]
 
@@ -25,31 +27,23 @@ log = logging.getLogger(__name__)
 
 ASK_DEADLINE_S = 1.0
 TRANSFER_DEADLINE_S = 30.0
-
-_CHANNEL_OPTIONS = [
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    # Despite its name, this one is the time that an attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 2000),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-]
+_TAIL_KEYS = 64
+"""A turn mostly adds fewer keys than this, so its match is found in one call."""
 
 
 class PoolClient:
     """`keys` is always a chain: each key, of up to 64 bytes, identifies the prefix up to it."""
 
     def __init__(self, target: str, token: str | None = None) -> None:
-        """Raises PoolError for a malformed target or token. Connects at the first call."""
-        self._host, port = split_address(target)
-        self.target = join_address(self._host, port)
+        """`target` is HOST:PORT, or those of several replicas with commas.
+
+        Raises PoolError for a malformed target or token. Connects at the first call.
+        """
+        self._replicas = Replicas(target, token)
+        self._transfers = Transfers(self._replicas)
+        self.target = self._replicas.target
         self.failures: Counter[str] = Counter()
         """Calls that went wrong, by reason."""
-        self._authorization = bearer(token)
-        self._link: tuple[grpc.aio.Channel, Any, ByteStore] | None = None
-        self._releases: set[asyncio.Task[None]] = set()
         self._last_failure = ""
 
     async def __aenter__(self) -> Self:
@@ -59,22 +53,38 @@ class PoolClient:
         await self.close()
 
     async def close(self) -> None:
-        await asyncio.gather(*self._releases)
-        if self._link:
-            (channel, _, store), self._link = self._link, None
-            await channel.close(None)
-            await store.close()
+        await self._transfers.close()
+        await self._replicas.close()
+
+    async def check(self, deadline_s: float = 3.0) -> bool:
+        """For a start: whether the pool and its store answer.
+
+        Raises PoolError for what waiting will not mend: a token, a credential, a missing extra.
+        """
+        refused, wrong = self.failures["unauthenticated"], None
+        async with self._attempt(deadline_s):
+            reply = await self._replicas.call("Stats", pb.StatsRequest())
+            try:
+                await self._transfers.store(reply.store).check()
+                return True
+            except WrongStore as error:
+                wrong = error
+        if wrong:
+            raise wrong
+        if self.failures["unauthenticated"] > refused:
+            raise PoolError(f"the pool at {self.target} wants another token (KVHOME_POOL_TOKEN)")
+        return False
 
     async def locate(self, tag: str, deadline_s: float = ASK_DEADLINE_S) -> list[Stored]:
         """What is left of the newest chain saved under the tag, per namespace, newest first."""
         async with self._attempt(deadline_s):
-            reply = await self._call("Locate", pb.LocateRequest(tag=tag))
+            reply = await self._replicas.call("Locate", pb.LocateRequest(tag=tag))
             return [Stored(at.engine, at.tokens, at.size_bytes) for at in reply.locations]
         return []
 
     async def stats(self, deadline_s: float = ASK_DEADLINE_S) -> PoolStats | None:
         async with self._attempt(deadline_s):
-            reply = await self._call("Stats", pb.StatsRequest())
+            reply = await self._replicas.call("Stats", pb.StatsRequest())
             return PoolStats(*(getattr(reply, name) for name in PoolStats._fields))
         return None
 
@@ -82,23 +92,21 @@ class PoolClient:
         self, namespace: Namespace, keys: Sequence[bytes], deadline_s: float = ASK_DEADLINE_S
     ) -> Match:
         async with self._attempt(deadline_s):
-            chain = namespace.chain(keys[:MAX_CHAIN_KEYS])
-            match = (await self._call("Lookup", pb.LookupRequest(chain=chain))).match
-            return Match(match.keys, match.tokens, match.size_bytes)
+            return await self._longest(namespace, keys)
         return Match()
 
     async def remove(self, namespace: Namespace, deadline_s: float = TRANSFER_DEADLINE_S) -> int:
         """Empties a namespace, and returns how many entries went."""
         async with self._attempt(deadline_s):
             request = pb.RemoveRequest(namespace=namespace.message())
-            return int((await self._call("Remove", request)).entries)
+            return int((await self._replicas.call("Remove", request, deadline_s)).entries)
         return 0
 
     async def save_blocks(
         self,
         namespace: Namespace,
         keys: Sequence[bytes],
-        blocks: Sequence[bytes],
+        blocks: Sequence[Buffer],
         *,
         tokens_per_block: int,
         tag: str = "",
@@ -109,33 +117,70 @@ class PoolClient:
         `blocks` belong to the chain's last keys, so the head that is known to be stored
         can be left out.
         """
+        views = [memoryview(block).cast("B") for block in blocks]
+        head, space, checksums = len(keys) - len(blocks), digest(namespace.message()), []
+        unsent = max(head - 1, 0)  # The head's last key stands for all of it.
 
-        async def pieces(chosen: Sequence[bytes]) -> AsyncIterator[bytes]:
-            buffer = bytearray()
-            for block in chosen:
-                buffer += block
-                if len(buffer) >= checksum.CHUNK_BYTES:
-                    yield bytes(buffer)
-                    buffer.clear()
-            yield bytes(buffer)
+        async def pieces(first: int, count: int) -> AsyncIterator[Buffer]:
+            for at in range(first, first + count):
+                view = views[at - head]
+                checksums.append(checksum.seal(checksum.of_bytes(view), space + keys[at]))
+                for start in range(0, len(view), PIECE_BYTES):
+                    yield view[start : start + PIECE_BYTES]
 
         stored = 0
         async with self._attempt(deadline_s):
-            parts = [pb.Part(size_bytes=len(block), tokens=tokens_per_block) for block in blocks]
             request = pb.ReserveRequest(
-                chain=namespace.chain(keys), parts=parts, tag=tag, ttl_ms=_ttl_ms(deadline_s)
+                chain=namespace.chain(keys[unsent:]),
+                parts=[pb.Part(size_bytes=len(view), tokens=tokens_per_block) for view in views],
+                tag=tag,
+                ttl_ms=_ttl_ms(deadline_s),
             )
-            reply = await self._call("Reserve", request)
-            stored = int(reply.stored_keys)
-            first = stored - (len(keys) - len(blocks))
-            if reply.grant.id:
-                chosen = blocks[first : first + len(reply.grant.blobs)]
-                sums = [checksum.of_bytes(block) for block in chosen]
-                await self._write(reply.grant, pieces(chosen), lambda: sums)
-                stored += len(chosen)
+            reply = await self._replicas.call("Reserve", request)
+            if head > 0 and not reply.stored_keys:
+                self._fail("gap")
+                return (await self._longest(namespace, keys[:unsent])).keys
+            stored = unsent + int(reply.stored_keys)
+            if count := len(reply.grant.blobs):
+                await self._transfers.write(reply.grant, pieces(stored, count), checksums)
+                stored += count
             if stored < len(keys):
-                self._fail("full" if first >= 0 else "gap")
+                self._fail("full")
         return stored
+
+    async def stream_blocks(
+        self,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        take: Callable[[Buffer], object],
+        *,
+        start: int = 0,
+        deadline_s: float = TRANSFER_DEADLINE_S,
+    ) -> int:
+        """Lends `take` each verified block of `keys[start:]` in turn, and returns how many.
+
+        It must copy what it keeps. It is never called once this has returned, and memory
+        stays bounded however long the chain.
+        """
+        taken, earlier = 0, bytearray()
+
+        async def assemble(piece: Buffer, last: bool) -> None:
+            nonlocal taken, earlier
+            if earlier or not last:
+                earlier += piece
+                piece = earlier
+            if last:
+                take(piece)
+                taken, earlier = taken + 1, bytearray()
+
+        async with self._attempt(deadline_s):
+            chain = namespace.chain(keys[start : start + MAX_CHAIN_KEYS])
+            request = pb.LeaseRequest(chain=chain, ttl_ms=_ttl_ms(deadline_s))
+            grant = (await self._replicas.call("Lease", request)).grant
+            if grant.id:
+                space = digest(chain.namespace)
+                await self._transfers.read(grant, [space + key for key in chain.keys], assemble)
+        return taken
 
     async def load_blocks(
         self,
@@ -147,19 +192,9 @@ class PoolClient:
     ) -> list[bytes]:
         """The verified blocks of `keys[start:]`, as far as they are stored and arrive in time."""
         blocks: list[bytes] = []
-        pieces: list[bytes] = []
-
-        async def take(piece: bytes) -> None:
-            pieces.append(piece)
-
-        def verified() -> None:
-            blocks.append(b"".join(pieces))
-            pieces.clear()
-
-        async with self._attempt(deadline_s):
-            lease = await self._lease(namespace, keys, start, deadline_s)
-            if lease.grant.id:
-                await self._read(lease.grant, take, verified)
+        await self.stream_blocks(
+            namespace, keys, lambda b: blocks.append(bytes(b)), start=start, deadline_s=deadline_s
+        )
         return blocks
 
     async def save_snapshot(
@@ -173,12 +208,18 @@ class PoolClient:
         deadline_s: float = TRANSFER_DEADLINE_S,
     ) -> bool:
         """Stores a file that serves any prefix of the chain, in place of the tag's older one."""
-        running = checksum.Checksum()
+        hasher, checksums = checksum.Hasher(), [b""]
 
-        async def pieces() -> AsyncIterator[bytes]:
-            while piece := await asyncio.to_thread(file.read, checksum.CHUNK_BYTES):
-                running.update(piece)
-                yield piece
+        def read(size: int) -> bytes:
+            if len(piece := file.read(size)) < size:
+                raise OSError(f"{path} has shrunk")
+            hasher.update(piece)
+            checksums[0] = checksum.seal(hasher.digest(), digest(request.chain.namespace))
+            return piece
+
+        async def pieces() -> AsyncIterator[Buffer]:
+            for size in piece_sizes(request.parts[0].size_bytes):
+                yield await asyncio.to_thread(read, size)
 
         async with self._attempt(deadline_s):
             with path.open("rb") as file:
@@ -190,9 +231,9 @@ class PoolClient:
                     tag=tag,
                     ttl_ms=_ttl_ms(deadline_s),
                 )
-                grant = (await self._call("Reserve", request)).grant
+                grant = (await self._replicas.call("Reserve", request)).grant
                 if grant.id:
-                    await self._write(grant, pieces(), lambda: [running.digest()])
+                    await self._transfers.write(grant, pieces(), checksums)
                     return True
                 self._fail("full")
         return False
@@ -210,35 +251,58 @@ class PoolClient:
 
         `path` appears only once the whole file is verified.
         """
+        request = pb.LeaseRequest(chain=namespace.chain(keys[:MAX_CHAIN_KEYS]), skip_keys=beyond)
+        lease = await self._download(request, path, deadline_s)
+        return _match(lease.match) if lease else None
+
+    async def load_tagged(
+        self, namespace: Namespace, tag: str, path: Path, deadline_s: float = TRANSFER_DEADLINE_S
+    ) -> list[bytes]:
+        """Fetches the tag's snapshot, and returns its keys, or none."""
+        request = pb.LeaseRequest(chain=namespace.chain([]), tag=tag)
+        lease = await self._download(request, path, deadline_s)
+        return list(lease.keys) if lease else []
+
+    async def _longest(self, namespace: Namespace, keys: Sequence[bytes]) -> Match:
+        """Asks about a sample of the keys, then about those between two of the sample."""
+
+        async def ask(positions: Sequence[int]) -> Match:
+            request = pb.LookupRequest(chain=namespace.chain([keys[at] for at in positions]))
+            return _match((await self._replicas.call("Lookup", request)).match)
+
+        count = min(len(keys), MAX_CHAIN_KEYS)
+        tail = max(count - _TAIL_KEYS, 0)
+        sample = [*range(0, tail, math.isqrt(tail) + 1), *range(tail, count)]
+        rough = await ask(sample)
+        if not rough.keys:
+            return rough
+        known = sample[rough.keys - 1] + 1
+        between = range(known, sample[rough.keys] if rough.keys < len(sample) else count)
+        if between and (fine := await ask(between)).keys:
+            return fine._replace(keys=known + fine.keys)
+        return rough._replace(keys=known)
+
+    async def _download(
+        self, request: pb.LeaseRequest, path: Path, deadline_s: float
+    ) -> pb.LeaseResponse | None:
         partial = path.with_name(path.name + ".part")
 
-        async def take(piece: bytes) -> None:
+        async def take(piece: Buffer, last: bool) -> None:
             await asyncio.to_thread(file.write, piece)
 
         async with self._attempt(deadline_s):
-            lease = await self._lease(namespace, keys, beyond, deadline_s)
-            if not lease.grant.id:
-                return None
+            request.ttl_ms = _ttl_ms(deadline_s)
             try:
                 with partial.open("wb") as file:
-                    whole = await self._read(lease.grant, take, lambda: None)
-                if whole:
-                    partial.replace(path)
-                    return Match(lease.match.keys, lease.match.tokens, lease.match.size_bytes)
+                    lease: pb.LeaseResponse = await self._replicas.call("Lease", request)
+                    if not lease.grant.id:
+                        return None
+                    await self._transfers.read(lease.grant, [digest(request.chain.namespace)], take)
+                partial.replace(path)
+                return lease
             finally:
                 partial.unlink(missing_ok=True)
         return None
-
-    def _connect(self) -> tuple[grpc.aio.Channel, Any, ByteStore]:
-        if self._link is None:
-            channel = grpc.aio.insecure_channel(f"dns:///{self.target}", _CHANNEL_OPTIONS)
-            stub = pool_pb2_grpc.PoolServiceStub(channel)  # type: ignore[no-untyped-call]
-            self._link = channel, stub, HttpStore(self._host, self._authorization)
-        return self._link
-
-    async def _call(self, method: str, request: object) -> Any:
-        metadata = [("authorization", self._authorization)] if self._authorization else None
-        return await getattr(self._connect()[1], method)(request, metadata=metadata)
 
     @contextlib.asynccontextmanager
     async def _attempt(self, deadline_s: float) -> AsyncIterator[None]:
@@ -250,7 +314,13 @@ class PoolClient:
         except TimeoutError:
             self._fail("deadline")
         except grpc.aio.AioRpcError as error:
-            self._fail(error.code().name.lower(), error.details())
+            part, _, detail = (error.details() or "").partition(": ")
+            if part in ("index", "store"):
+                self._fail(part, detail)
+            else:
+                self._fail(error.code().name.lower(), error.details())
+        except Damaged:
+            self._fail("damaged")
         except StoreError as error:
             self._fail("store", error)
         except OSError as error:
@@ -264,61 +334,9 @@ class PoolClient:
             log.warning("pool %s: %s%s", self.target, reason, f" ({detail})" if detail else "")
         self._last_failure = reason
 
-    async def _lease(
-        self, namespace: Namespace, keys: Sequence[bytes], skip: int, deadline_s: float
-    ) -> pb.LeaseResponse:
-        chain = namespace.chain(keys[:MAX_CHAIN_KEYS])
-        request = pb.LeaseRequest(chain=chain, skip_keys=skip, ttl_ms=_ttl_ms(deadline_s))
-        reply: pb.LeaseResponse = await self._call("Lease", request)
-        return reply
 
-    async def _write(
-        self, grant: pb.Grant, data: AsyncIterable[bytes], checksums: Callable[[], list[bytes]]
-    ) -> None:
-        try:
-            await self._connect()[2].write(grant, data)
-            await self._call("Commit", pb.CommitRequest(grant_id=grant.id, checksums=checksums()))
-        except BaseException:
-            self._release(grant, 0)
-            raise
-
-    async def _read(
-        self,
-        grant: pb.Grant,
-        take: Callable[[bytes], Awaitable[None]],
-        verified: Callable[[], None],
-    ) -> bool:
-        """Passes on each blob's pieces, then confirms the blob. Stops at damage, and reports it."""
-        loaded = 0
-        try:
-            async with contextlib.aclosing(self._connect()[2].read(grant)) as pieces:
-                for blob in grant.blobs:
-                    running, size = checksum.Checksum(), 0
-                    while size < blob.size_bytes and (piece := await anext(pieces, b"")):
-                        running.update(piece)
-                        size += len(piece)
-                        await take(piece)
-                    if size != blob.size_bytes or running.digest() != blob.checksum:
-                        self._fail("damaged")
-                        await self._call("Remove", pb.RemoveRequest(damaged_blob=blob.name))
-                        return False
-                    verified()
-                    loaded += size
-            return True
-        finally:
-            self._release(grant, loaded)
-
-    def _release(self, grant: pb.Grant, loaded_bytes: int) -> None:
-        """Off the caller's path. If it fails, the grant expires by itself."""
-
-        async def release() -> None:
-            request = pb.ReleaseRequest(grant_id=grant.id, loaded_bytes=loaded_bytes)
-            with contextlib.suppress(TimeoutError, grpc.aio.AioRpcError):
-                await asyncio.wait_for(self._call("Release", request), ASK_DEADLINE_S)
-
-        task = asyncio.create_task(release())
-        self._releases.add(task)
-        task.add_done_callback(self._releases.discard)
+def _match(match: pb.Match) -> Match:
+    return Match(match.keys, match.tokens, match.size_bytes)
 
 
 def _ttl_ms(deadline_s: float) -> int:

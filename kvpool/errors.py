@@ -23,3 +23,15 @@ class IndexDown(PoolError):
 
 class StoreError(PoolError):
     """The store could not be reached, or refused. It says nothing about the stored bytes."""
+
+
+class WrongIndex(IndexDown):
+    """A setting is wrong, so waiting will not mend it."""
+
+
+class WrongStore(StoreError):
+    """A setting is wrong, so waiting will not mend it."""
+
+
+class Damaged(PoolError):
+    """A blob is gone, or is not what was committed."""

@@ -8,12 +8,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvpool.access import is_authorized, is_loopback
-from kvpool.checksum import CHUNK_BYTES
-from kvpool.errors import GrantGone, InvalidRequest
+from kvpool.errors import GrantGone, IndexDown, InvalidRequest, StoreError
+from kvpool.holdings import Holdings
 from kvpool.index import MAX_TTL_S
-from kvpool.service import Service
-from kvpool.stores.directory import Directory, Upload
-from kvpool.v1 import pool_pb2 as pb
+from kvpool.stores.directory import CHUNK_BYTES, Directory, Upload
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +28,9 @@ def is_from_a_page(request: web.Request, *, loopback_only: bool) -> bool:
 
 class FileRoute:
     def __init__(
-        self, service: Service, directory: Directory, authorization: str | None, host: str
+        self, holdings: Holdings, directory: Directory, authorization: str | None, host: str
     ) -> None:
-        self._service = service
+        self._holdings = holdings
         self._directory = directory
         self._authorization = authorization
         self._loopback_only = is_loopback(host) and authorization is None
@@ -53,23 +51,22 @@ class FileRoute:
             raise web.HTTPNotFound(text=str(error)) from error
         except InvalidRequest as error:
             raise web.HTTPBadRequest(text=str(error)) from error
-
-    async def _blobs(self, request: web.Request, *, writing: bool) -> list[pb.Blob]:
-        index, grant_id = self._service.index, request.match_info["id"]
-        return await self._service.on_index(lambda: index.granted(grant_id, writing=writing))
+        except (IndexDown, StoreError) as error:
+            raise web.HTTPServiceUnavailable(text=str(error)) from error
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
-        chunks = self._directory.download(await self._blobs(request, writing=False))
+        blobs = await self._holdings.granted(request.match_info["id"], writing=False)
+        chunks = self._directory.download(blobs)
         reply = web.StreamResponse()
         # A reader that leaves, or a file that fails, ends the reply short: the client misses.
-        with contextlib.suppress(OSError), contextlib.closing(chunks):
+        with contextlib.suppress(OSError):
             await reply.prepare(request)
             while chunk := await asyncio.to_thread(next, chunks, b""):
                 await reply.write(chunk)
         return reply
 
     async def _upload(self, request: web.Request) -> web.StreamResponse:
-        blobs = await self._blobs(request, writing=True)
+        blobs = await self._holdings.granted(request.match_info["id"], writing=True)
         upload = Upload(self._directory, blobs)
         try:
             async for chunk in request.content.iter_chunked(CHUNK_BYTES):
@@ -83,7 +80,7 @@ class FileRoute:
             raise web.HTTPInsufficientStorage(text=error.strerror) from error
         finally:
             # The reservation may have ended, and been collected, before these files were made.
-            await self._service.collect_unknown(lambda: [blob.name for blob in blobs])
+            await self._holdings.collect_unknown([blob.name for blob in blobs])
         if not upload.complete:
             raise InvalidRequest("the upload is shorter than its reservation")
         return web.Response(status=204)

@@ -1,9 +1,12 @@
-"""Starts and stops a pool: index, directory, gRPC service and file route."""
+"""Starts and stops a pool: index, store, gRPC service and, for a directory, the file route."""
 
 import asyncio
 import contextlib
 import fcntl
+import logging
+import socket
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -13,16 +16,23 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvpool.access import bearer, is_loopback, join_address, listen
-from kvpool.checksum import CHUNK_BYTES
-from kvpool.errors import PoolError
+from kvpool.errors import IndexDown, PoolError, WrongIndex
 from kvpool.file_route import FileRoute
+from kvpool.holdings import Holdings
+from kvpool.index import Index
 from kvpool.index.embedded import EmbeddedIndex
+from kvpool.janitor import Janitor
 from kvpool.service import Service
-from kvpool.stores.directory import Directory
+from kvpool.stores import StoreKeeper
+from kvpool.stores.directory import CHUNK_BYTES, Directory
+from kvpool.stores.urls import StoreUrl
 from kvpool.v1 import pool_pb2, pool_pb2_grpc
 from kvpool.validate import MAX_MESSAGE_BYTES
 
+log = logging.getLogger(__name__)
+
 DEFAULT_BUDGET_BYTES = 10 << 30
+STORE_WAIT_S = 10
 SERVICE_NAME = pool_pb2.DESCRIPTOR.services_by_name["PoolService"].full_name
 
 
@@ -30,7 +40,8 @@ class PoolServer:
     """An async context manager. Port 0 takes any free port; `address` then names it."""
 
     address: str
-    files_address: str
+    store_url: str
+    """As in a grant: an empty host stands for this one."""
 
     def __init__(
         self,
@@ -40,9 +51,12 @@ class PoolServer:
         budget_bytes: int = DEFAULT_BUDGET_BYTES,
         token: str | None = None,
         *,
+        redis: str | None = None,
+        store: str | None = None,
         files_port: int = 0,
         allow_unauthenticated: bool = False,
     ) -> None:
+        """With both `redis` and `store`, nothing is kept in `directory`."""
         self._authorization = bearer(token)
         if not (self._authorization or is_loopback(host) or allow_unauthenticated):
             raise PoolError(
@@ -51,7 +65,9 @@ class PoolServer:
             )
         if budget_bytes <= 0:
             raise PoolError(f"the pool's budget must be above 0 bytes, not {budget_bytes}")
-        self._directory = Path(directory)
+        self._directory = Path(directory).expanduser()
+        self._redis = redis
+        self._remote = StoreUrl.parse(store) if store else None
         self._host, self._port, self._files_port = host, port, files_port
         self._budget_bytes = budget_bytes
 
@@ -67,33 +83,61 @@ class PoolServer:
     async def _start(self, stack: contextlib.AsyncExitStack) -> None:
         # gRPC does not say why it cannot bind, so try the port first.
         with listen(self._host, self._port) as trial:
-            files = stack.enter_context(listen(self._host, self._files_port))
-            bound_host = trial.getsockname()[0]
-        index, store = self._open(stack)
-        files_port = files.getsockname()[1]
-        service = Service(index, store, f"http://:{files_port}", self._authorization)
-        stack.callback(service.close)
-        await service.collect_unknown(store.names)
+            host = trial.getsockname()[0]
+            if not self._remote:
+                files = stack.enter_context(listen(self._host, self._files_port))
+        store, store_id = await self._open_store(stack)
+        index = self._open_index(stack, store_id)
+        stack.callback(index.close)
+        holdings = self.holdings = Holdings(index, store)
+        stack.push_async_callback(holdings.close)
+        self._health = health.aio.HealthServicer()
+        janitor = self.janitor = Janitor(holdings, self._set_health)
+        try:
+            await janitor.tend()
+        except WrongIndex:
+            raise
+        except IndexDown as error:
+            log.warning("every call will miss until the index answers: %s", error)
+        self.store_url = store_id
+        if isinstance(store, Directory):
+            await self._serve_files(stack, store, files)
+        service = Service(holdings, self.store_url, self._authorization, janitor.notice_garbage)
+        self.address = join_address(host, await self._serve(stack, service, host))
+        chores = asyncio.create_task(janitor.run())
+        stack.push_async_callback(asyncio.wait, [chores])
+        stack.callback(chores.cancel)
 
-        route = FileRoute(service, store, self._authorization, self._host)
-        runner = web.AppRunner(
-            route.app, access_log=None, shutdown_timeout=1, read_bufsize=CHUNK_BYTES
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, files).start()
-        self.files_address = join_address(bound_host, files_port)
-        self.address = join_address(bound_host, await self._serve(stack, service, bound_host))
-        stack.callback(asyncio.create_task(_collect_forever(service)).cancel)
+    async def _open_store(self, stack: contextlib.AsyncExitStack) -> tuple[StoreKeeper, str]:
+        """Also returns a name for it, which is the same at every replica that uses it."""
+        if not self._remote:
+            with self._in_directory() as root:
+                directory = Directory(root / "blobs")
+                return directory, directory.identity() if self._redis else ""
+        store = self._remote.open()
+        stack.push_async_callback(store.close)
+        try:
+            await asyncio.wait_for(store.check(), STORE_WAIT_S)
+        except TimeoutError:
+            raise PoolError(f"the store {self._remote} is silent for {STORE_WAIT_S} s") from None
+        return store, str(self._remote)
 
-    def _open(self, stack: contextlib.AsyncExitStack) -> tuple[EmbeddedIndex, Directory]:
+    def _open_index(self, stack: contextlib.AsyncExitStack, store_id: str) -> Index:
+        if self._redis:
+            from kvpool.index.redis import RedisIndex
+
+            return RedisIndex(self._redis, self._budget_bytes, store_id)
+        with self._in_directory() as root:
+            lock = stack.enter_context((root / "lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return EmbeddedIndex(root / "index.sqlite", self._budget_bytes)
+
+    @contextlib.contextmanager
+    def _in_directory(self) -> Iterator[Path]:
         root = self._directory
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context((root / "lock").open("a"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            store = Directory(root / "blobs")
-            index = EmbeddedIndex(root / "index.sqlite", self._budget_bytes)
+            yield root
         except BlockingIOError as error:
             raise PoolError(f"another pool is using {root}") from error
         except FileExistsError as error:
@@ -104,8 +148,22 @@ class PoolServer:
             raise PoolError(
                 f"cannot open {root / 'index.sqlite'}: {error}; delete it to start empty"
             ) from error
-        stack.callback(index.close)
-        return index, store
+
+    async def _set_health(self, serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        await self._health.set(SERVICE_NAME, states.SERVING if serving else states.NOT_SERVING)
+
+    async def _serve_files(
+        self, stack: contextlib.AsyncExitStack, directory: Directory, listener: socket.socket
+    ) -> None:
+        route = FileRoute(self.holdings, directory, self._authorization, self._host)
+        runner = web.AppRunner(
+            route.app, access_log=None, shutdown_timeout=1, read_bufsize=CHUNK_BYTES
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, listener).start()
+        self.store_url = f"http://:{listener.getsockname()[1]}"
 
     async def _serve(self, stack: contextlib.AsyncExitStack, service: Service, host: str) -> int:
         server = grpc.aio.server(
@@ -116,9 +174,7 @@ class PoolServer:
             maximum_concurrent_rpcs=1024,
         )
         pool_pb2_grpc.add_PoolServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
-        checker = health.aio.HealthServicer()
-        await checker.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
         address = join_address(host, self._port)
@@ -129,9 +185,3 @@ class PoolServer:
         await server.start()
         stack.push_async_callback(server.stop, 1)
         return port
-
-
-async def _collect_forever(service: Service) -> None:
-    while True:
-        await asyncio.sleep(1)
-        await service.collect()

@@ -8,14 +8,23 @@ from typing import NamedTuple
 
 from kvpool.v1 import pool_pb2 as pb
 
+Buffer = bytes | bytearray | memoryview
+MODEL_CHARACTERS = 128
 
-def tenant_salt(isolation_secret: str, tenant: str) -> str:
-    """The `cache_salt` that the gateway sends with a tenant's requests."""
-    return hmac.new(isolation_secret.encode(), tenant.encode(), "sha256").hexdigest()
+
+def tenant_salt(isolation_secret: str, tenant: str, clients_own: bytes = b"") -> str:
+    """The `cache_salt` that the gateway sends with a tenant's requests.
+
+    A client's own salt goes after a dot, so that a purge still finds all of the tenant's KV.
+    """
+    salt = hmac.new(isolation_secret.encode(), tenant.encode(), "sha256").hexdigest()
+    return f"{salt}.{hashlib.sha256(clients_own).hexdigest()[:32]}" if clients_own else salt
 
 
 def salt_digest(salt: str) -> str:
-    return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest() if salt else ""
+    """Starts with the digest of what comes before the salt's first dot."""
+    parts = salt.encode(errors="surrogatepass").split(b".", 1) if salt else []
+    return ".".join(hashlib.sha256(part).hexdigest() for part in parts)
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Namespace:
     """A name for operators to list and purge by."""
 
     def message(self) -> pb.Namespace:
-        tenant, model = salt_digest(self.salt), self.model[:128]
+        tenant, model = salt_digest(self.salt), self.model[:MODEL_CHARACTERS]
         return pb.Namespace(engine=self.engine, tenant=tenant, adapter=self.adapter, model=model)
 
     def chain(self, keys: Sequence[bytes]) -> pb.Chain:

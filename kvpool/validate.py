@@ -26,10 +26,12 @@ def validate(request: Message) -> None:
         _need(request.chain.namespace.ByteSize() <= 1024, "a namespace has at most 1,024 bytes")
     if isinstance(request, pb.LeaseRequest | pb.ReserveRequest):
         _need(request.ttl_ms, "ttl_ms must be above 0")
+    if isinstance(request, pb.LeaseRequest | pb.ReserveRequest | pb.LocateRequest):
+        _need(len(request.tag) <= 128, "a tag has at most 128 characters")
     if isinstance(request, pb.ReserveRequest):
         _reservation(request)
     if isinstance(request, pb.CommitRequest):
-        _need(all(len(c) == 16 for c in request.checksums), "a checksum has 16 bytes")
+        _need(all(len(c) == 24 for c in request.checksums), "a checksum has 24 bytes")
     if isinstance(request, pb.RemoveRequest):
         _need(request.WhichOneof("what"), "name a blob or a namespace")
     if isinstance(request, pb.UsageRequest | pb.VerifyRequest):
@@ -44,4 +46,3 @@ def _reservation(request: pb.ReserveRequest) -> None:
     _need(len(request.parts) == 1 or not request.snapshot, "a snapshot has one part")
     sizes = (part.size_bytes for part in request.parts)
     _need(all(0 < size <= MAX_BLOB_BYTES for size in sizes), "a part has 1 byte to 128 GiB")
-    _need(len(request.tag) <= 128, "a tag has at most 128 characters")

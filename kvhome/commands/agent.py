@@ -21,7 +21,13 @@ import click
     envvar="KVHOME_SLOT_DIR",
     help="The engine's --slot-save-path.",
 )
-@click.option("--pool", required=True, metavar="HOST:PORT", envvar="KVHOME_POOL", help="The pool.")
+@click.option(
+    "--pool",
+    required=True,
+    metavar="HOST:PORT",
+    envvar="KVHOME_POOL",
+    help="The pool; several with commas.",
+)
 @click.option("--host", default="127.0.0.1", envvar="KVHOME_AGENT_HOST", help="Address to bind.")
 @click.option(
     "--port",

@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
+
+from kvhome.commands.pool_admin import purge, usage, verify
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -19,15 +22,24 @@ def _size(ctx: click.Context, param: click.Parameter, text: str) -> int:
     raise click.BadParameter(f"{text!r} is not a size such as 500MB or 20GiB")
 
 
+class _Port(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """Kubernetes sets KVHOME_POOL_PORT=tcp://... in every pod beside a kvhome-pool service."""
+        text = super().resolve_envvar_value(ctx)
+        return None if text and text.startswith("tcp://") else text
+
+
 @click.group(
     invoke_without_command=True,
-    subcommand_metavar="",
+    subcommand_metavar="[COMMAND]",
+    commands=[usage, verify, purge],
     context_settings={"show_default": True},
     epilog="Example: kvhome pool --dir /var/lib/kvhome --budget 200GiB",
 )
 @click.option("--host", default="127.0.0.1", envvar="KVHOME_POOL_HOST", help="Address to bind.")
 @click.option(
     "--port",
+    cls=_Port,
     type=click.IntRange(0, 65535),
     default=8002,
     envvar="KVHOME_POOL_PORT",
@@ -46,7 +58,19 @@ def _size(ctx: click.Context, param: click.Parameter, text: str) -> int:
     type=click.Path(path_type=Path),
     default="kvhome-pool",
     envvar="KVHOME_POOL_DIR",
-    help="Where the index and the bytes are kept.",
+    help="Where the index is kept without --redis, and the bytes without --store.",
+)
+@click.option(
+    "--redis",
+    metavar="URL",
+    envvar="KVHOME_REDIS",
+    help="Keep the index in this Redis or Valkey, which replicas share.",
+)
+@click.option(
+    "--store",
+    metavar="URL",
+    envvar="KVHOME_POOL_STORE",
+    help="Keep the bytes in s3://BUCKET[/PREFIX][?endpoint=URL] or mooncake://HOST:PORT.",
 )
 @click.option(
     "--budget",
@@ -57,7 +81,9 @@ def _size(ctx: click.Context, param: click.Parameter, text: str) -> int:
     envvar="KVHOME_POOL_BUDGET",
     help="Bytes of KV to keep.",
 )
-@click.option("--token", envvar="KVHOME_POOL_TOKEN", help="Secret that clients must present.")
+@click.option(
+    "--token", "--pool-token", envvar="KVHOME_POOL_TOKEN", help="Secret that clients must present."
+)
 @click.option(
     "--allow-unauthenticated",
     is_flag=True,
@@ -68,11 +94,19 @@ def _size(ctx: click.Context, param: click.Parameter, text: str) -> int:
 def pool(ctx: click.Context, /, **settings: Any) -> None:
     """Run the pool, from which a moved session loads its KV cache."""
     if ctx.invoked_subcommand is not None:
+        for option in ctx.command.params:
+            if ctx.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE:
+                raise click.UsageError(
+                    f"{option.opts[0]} is for running a pool: "
+                    f"see kvhome pool {ctx.invoked_subcommand} --help"
+                )
         return
     from kvhome.commands.daemon import run_until_signal
     from kvpool.server import PoolServer
 
-    run_until_signal(
-        lambda: PoolServer(**settings),
-        lambda server: f"pool on {server.address}, files on {server.files_address}",
-    )
+    def banner(server: PoolServer) -> str:
+        files_port = server.store_url.removeprefix("http://:")
+        store = f"files on port {files_port}" if files_port.isdigit() else server.store_url
+        return f"pool on {server.address}, {store}"
+
+    run_until_signal(lambda: PoolServer(**settings), banner)

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from kvpool.errors import GrantGone, InvalidRequest
 from kvpool.index import MAX_GARBAGE, MAX_KEYS, PAGE
@@ -41,14 +42,18 @@ class EmbeddedIndex:
         return pb.LookupResponse(match=_match(*self._tree.longest(request.chain)))
 
     def lease(self, request: pb.LeaseRequest) -> pb.LeaseResponse:
-        count, last = self._tree.longest(request.chain)
+        chain, keys = request.chain, []
+        if request.tag:
+            keys = self._tree.snapshot_keys(request.tag, self._tree.space(chain.namespace))
+            chain = pb.Chain(namespace=chain.namespace, keys=keys)
+        count, last = self._tree.longest(chain)
         if last is None or count <= request.skip_keys:
             return pb.LeaseResponse(match=_match(count, last))
         with self._transaction():
             self._tree.touch(last)
-        blobs = [entry.blob for entry in self._tree.path(last, request.skip_keys)]
-        grant = self._grants.add(Grant(blobs, last.id), request.ttl_ms)
-        return pb.LeaseResponse(match=_match(count, last), grant=grant)
+        path = self._tree.path(last, last.depth - count + request.skip_keys)
+        grant = self._grants.add(Grant([entry.blob for entry in path], last.id), request.ttl_ms)
+        return pb.LeaseResponse(match=_match(count, last), grant=grant, keys=keys)
 
     def reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
         stored, last = (0, None) if request.snapshot else self._tree.longest(request.chain)
@@ -112,12 +117,13 @@ class EmbeddedIndex:
         return pb.LocateResponse(locations=self._tree.locate(request.tag))
 
     def stats(self, request: pb.StatsRequest) -> pb.StatsResponse:
+        counts: dict[str, Any] = dict(self._counts)
         return pb.StatsResponse(
             entries=self._tree.totals.entries,
             used_bytes=self._tree.totals.size,
             reserved_bytes=self._grants.reserved_bytes,
             budget_bytes=self._budget,
-            **self._counts,
+            **counts,
         )
 
     def usage(self, request: pb.UsageRequest) -> pb.UsageResponse:
@@ -144,7 +150,7 @@ class EmbeddedIndex:
             self._garbage.pop(name, None)
 
     def unknown(self, names: Sequence[str]) -> list[str]:
-        reserved = self._grants.reserved_names()
+        reserved = self._grants.reserved_names
         return [name for name in names if name not in reserved and not self._tree.named(name)]
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ class Grant:
 
     @property
     def reserved_bytes(self) -> int:
-        return sum(blob.size_bytes for blob in self.blobs) if self.reservation else 0
+        return sum(blob.size_bytes for blob in self.blobs)
 
 
 class Grants:
@@ -28,6 +28,7 @@ class Grants:
         self._clock = clock
         self._live: dict[str, Grant] = {}
         self.reserved_bytes = 0
+        self.reserved_names: set[str] = set()
 
     def add(self, grant: Grant, ttl_ms: int) -> pb.Grant:
         if len(self._live) >= MAX_GRANTS:
@@ -35,7 +36,9 @@ class Grants:
         grant.expires = self._clock() + min(ttl_ms / 1000, MAX_TTL_S)
         grant_id = secrets.token_hex(16)
         self._live[grant_id] = grant
-        self.reserved_bytes += grant.reserved_bytes
+        if grant.reservation:
+            self.reserved_bytes += grant.reserved_bytes
+            self.reserved_names.update(blob.name for blob in grant.blobs)
         return pb.Grant(id=grant_id, blobs=grant.blobs)
 
     def get(self, grant_id: str, *, writing: bool) -> Grant:
@@ -46,8 +49,9 @@ class Grants:
 
     def pop(self, grant_id: str) -> Grant | None:
         grant = self._live.pop(grant_id, None)
-        if grant:
+        if grant and grant.reservation:
             self.reserved_bytes -= grant.reserved_bytes
+            self.reserved_names.difference_update(blob.name for blob in grant.blobs)
         return grant
 
     def expired(self) -> list[str]:
@@ -56,6 +60,3 @@ class Grants:
 
     def pinned(self) -> set[int]:
         return {grant.pinned for grant in self._live.values() if grant.pinned is not None}
-
-    def reserved_names(self) -> set[str]:
-        return {b.name for grant in self._live.values() if grant.reservation for b in grant.blobs}

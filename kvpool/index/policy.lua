@@ -132,7 +132,7 @@ function writes.lease(a, chain)
   touch(last)
   local grant = {writing = false, pinned = last.name, names = {}, size = 0}
   local path, entry = {}, last
-  while entry and entry.depth > a.skip_keys do
+  while entry and entry.depth > last.depth - keys + a.skip_keys do
     path[#path + 1], entry = entry, parent_of(entry)
   end
   reply.names, reply.checksums = grant.names, {}
@@ -143,6 +143,18 @@ function writes.lease(a, chain)
   end
   add_grant(a.id, grant, a.ttl_ms, '')
   return reply
+end
+
+function reads.snapshot_keys(a)
+  for _, place in ipairs(read(TAGS, a.tag) or {}) do
+    if place[1] == a.space and need(named(place[2])).snapshot then
+      local keys = split(need(call('HGET', KEYS_OF, place[2])))
+      -- MessagePack would take raw bytes for text.
+      for i, key in ipairs(keys) do keys[i] = {key:byte(2, -1)} end
+      return keys
+    end
+  end
+  return {}
 end
 
 function writes.reserve(a, chain)

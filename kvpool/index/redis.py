@@ -13,7 +13,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from kvpool.errors import GrantGone, IndexDown, InvalidRequest, PoolError, TooManyGrants
+from kvpool.errors import GrantGone, IndexDown, InvalidRequest, PoolError, TooManyGrants, WrongIndex
 from kvpool.index import MAX_GARBAGE, MAX_GRANTS, MAX_KEYS, MAX_TAGS, MAX_TTL_S, PAGE, digest
 from kvpool.stores import size_of
 from kvpool.types import PoolStats
@@ -56,10 +56,6 @@ _SCRIPT = "".join(
 _LENGTHS = [bytes([length]) for length in range(65)]
 
 
-class Misconfigured(IndexDown):
-    """Waiting will not mend it."""
-
-
 class RedisIndex:
     threads = 8
 
@@ -76,12 +72,16 @@ class RedisIndex:
         return pb.LookupResponse(match=_match(self._run("lookup", request.chain)))
 
     def lease(self, request: pb.LeaseRequest) -> pb.LeaseResponse:
-        terms = _terms(request.ttl_ms)
-        found = self._run("lease", request.chain, skip_keys=request.skip_keys, **terms)
+        terms, chain, keys = _terms(request.ttl_ms), request.chain, []
+        if request.tag:
+            rows = self._run("snapshot_keys", space=_space(chain.namespace), tag=request.tag)
+            keys = [bytes(row) for row in rows]
+            chain = pb.Chain(namespace=chain.namespace, keys=keys)
+        found = self._run("lease", chain, skip_keys=request.skip_keys, **terms)
         if "names" not in found:
             return pb.LeaseResponse(match=_match(found))
         grant = pb.Grant(id=terms["id"], blobs=map(_blob, found["names"], found["checksums"]))
-        return pb.LeaseResponse(match=_match(found), grant=grant)
+        return pb.LeaseResponse(match=_match(found), grant=grant, keys=keys)
 
     def reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
         terms, space = _terms(request.ttl_ms), request.chain.namespace
@@ -124,7 +124,8 @@ class RedisIndex:
     def stats(self, request: pb.StatsRequest) -> pb.StatsResponse:
         names = PoolStats._fields
         totals: dict[str, Any] = dict(zip(names, self._run("stats", names=names), strict=True))
-        return pb.StatsResponse(**totals | {"budget_bytes": self._budget})
+        totals["budget_bytes"] = self._budget
+        return pb.StatsResponse(**totals)
 
     def usage(self, request: pb.UsageRequest) -> pb.UsageResponse:
         cursor, rows = self._run("usage", cursor=request.cursor or "0")
@@ -166,13 +167,13 @@ class RedisIndex:
             raw = self._call([self._limits, operation, msgspec.msgpack.encode(fields), packed])
             reply = msgspec.msgpack.decode(raw)
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
-            raise Misconfigured(f"Redis at {self._address} refuses us: {error}") from error
+            raise WrongIndex(f"Redis at {self._address} refuses us: {error}") from error
         except (redis.RedisError, ValueError) as error:
-            kind = Misconfigured if "DB index" in str(error) else IndexDown
+            kind = WrongIndex if "DB index" in str(error) else IndexDown
             raise kind(f"Redis at {self._address}: {error}") from error
         if isinstance(reply, dict) and "refused" in reply:
             if reply["refused"] == "store":
-                raise Misconfigured(
+                raise WrongIndex(
                     f"a pool on Redis at {self._address} keeps its bytes in {reply['message']}, "
                     f"not in {self._store_id}: replicas need the same --store or --dir"
                 )

@@ -28,7 +28,7 @@ CREATE TABLE spaces (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE,
     engine TEXT NOT NULL, tenant TEXT NOT NULL, adapter TEXT NOT NULL, model TEXT NOT NULL,
     entries INTEGER NOT NULL, size INTEGER NOT NULL);
 CREATE INDEX by_space ON entries (space, depth);
-CREATE TABLE keys (space INTEGER, key BLOB, size INTEGER, entry INTEGER,
+CREATE TABLE keys (space INTEGER, key BLOB, size INTEGER, entry INTEGER, position INTEGER,
     PRIMARY KEY (space, key, size, entry)) WITHOUT ROWID;
 CREATE INDEX keys_by_entry ON keys (entry);
 CREATE TABLE tags (id INTEGER PRIMARY KEY AUTOINCREMENT, tag TEXT NOT NULL,
@@ -97,9 +97,7 @@ class Tree:
         return next(iter(self._entries(f"SELECT * FROM entries WHERE {where}", *args)), None)
 
     def space(self, namespace: pb.Namespace) -> int | None:
-        space: int | None = self._value(
-            "SELECT id FROM spaces WHERE digest = ?", digest(namespace)
-        )
+        space: int | None = self._value("SELECT id FROM spaces WHERE digest = ?", digest(namespace))
         return space
 
     def add_space(self, namespace: pb.Namespace) -> int:
@@ -138,13 +136,17 @@ class Tree:
 
     def subtree(self, entry: Entry) -> list[Entry]:
         """A page of the entry and all that hang from it, tails first."""
-        return self._entries(
-            """WITH RECURSIVE below AS (SELECT * FROM entries WHERE id = ? UNION ALL
-               SELECT e.* FROM entries e JOIN below ON e.parent = below.id)
-               SELECT * FROM below ORDER BY depth DESC LIMIT ?""",
-            entry.id,
-            PAGE,
-        )
+        page: list[Entry] = []
+        stack = [(entry, 0)]  # With the last child that has been visited.
+        while stack and len(page) < PAGE:
+            parent, visited = stack.pop()
+            if child := self._entry(
+                "parent = ? AND id > ? ORDER BY id LIMIT 1", parent.id, visited
+            ):
+                stack += [(parent, child.id), (child, 0)]
+            else:
+                page.append(parent)
+        return page
 
     def in_space(self, space: int | None) -> list[Entry]:
         """A page of its entries, tails first."""
@@ -205,8 +207,8 @@ class Tree:
         )
         added = self.db.execute(f"INSERT INTO entries VALUES (NULL{', ?' * 12})", entry[1:])
         entry = entry._replace(id=added.lastrowid or 0)
-        rows = ((space, key, entry.size, entry.id) for key in keys)
-        self.db.executemany("INSERT INTO keys VALUES (?, ?, ?, ?)", rows)
+        rows = ((space, key, entry.size, entry.id, at) for at, key in enumerate(keys))
+        self.db.executemany("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", rows)
         self.db.execute("UPDATE entries SET children = children + 1 WHERE id = ?", (entry.parent,))
         self._count(space, 1, entry.size, len(keys))
         return entry
@@ -234,11 +236,19 @@ class Tree:
         old = self.totals
         self.totals = Totals(old.entries + entries, old.size + size, old.keys + keys)
 
+    def tagged(self, tag: str, space: int | None) -> Entry | None:
+        return self._entry("id = (SELECT entry FROM tags WHERE tag = ? AND space = ?)", tag, space)
+
+    def snapshot_keys(self, tag: str, space: int | None) -> list[bytes]:
+        entry = self.tagged(tag, space)
+        if not (entry and entry.snapshot):
+            return []
+        rows = self.db.execute("SELECT key FROM keys WHERE entry = ? ORDER BY position", [entry.id])
+        return [key for (key,) in rows]
+
     def retag(self, tag: str, entry: Entry) -> Entry | None:
         """Points the tag at the entry, and returns what it pointed at before."""
-        before = self._entry(
-            "id = (SELECT entry FROM tags WHERE tag = ? AND space = ?)", tag, entry.space
-        )
+        before = self.tagged(tag, entry.space)
         row = (tag, entry.space, entry.id)
         newest = self.db.execute("REPLACE INTO tags VALUES (NULL, ?, ?, ?)", row).lastrowid or 0
         self.db.execute("DELETE FROM tags WHERE id <= ?", (newest - MAX_TAGS,))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 import aiohttp
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -15,7 +16,7 @@ from yarl import URL
 from kvpool.access import join_address, listen
 from kvpool.client import PoolClient
 from kvpool.llama.engine import Engine, EngineDown
-from kvpool.llama.prompt import TURN_ROUTES, Seating, pin, read_prompt
+from kvpool.llama.prompt import TURN_ROUTES, Prompt, Scope, Seating, pin, read_prompt
 from kvpool.llama.snapshots import Snapshots
 from kvpool.llama.usher import Turn
 from kvpool.llama.watch import Settings, Watch
@@ -36,6 +37,11 @@ _TAG = re.compile("[0-9a-f]{1,64}")
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
 # aiohttp has decoded the body, and answered Expect.
 _REQUEST_ONLY = {"host", "content-length", "content-encoding", "expect"}
+
+
+class _Preload(msgspec.Struct):
+    tag: str
+    cache_salt: str | None = None
 
 
 class Agent:
@@ -76,6 +82,7 @@ class Agent:
         socket = stack.enter_context(listen(self._host, self._port))
         self.url = "http://" + join_address(*socket.getsockname()[:2])
         await stack.enter_async_context(self._pool)
+        await self._pool.check()
         snapshots = Snapshots(
             self._pool, self._slot_dir, self._engine.url, self._settings.load_deadline_s
         )
@@ -84,8 +91,6 @@ class Agent:
         self._watch = Watch(self._engine, snapshots, self._settings)
         stack.push_async_callback(self._watch.close)
         stack.push_async_callback(self._last_flush)
-        # Connects ahead of the first turn, and logs a wrong address or token at once.
-        stack.callback(asyncio.create_task(self._pool.stats()).cancel)
         stack.callback(asyncio.create_task(self._watch.follow()).cancel)
         runner = web.AppRunner(
             self._app(),
@@ -105,6 +110,7 @@ class Agent:
                 web.get("/health", self._health),
                 web.get("/v1/health", self._health),
                 web.post("/kvhome/flush", self._flush),
+                web.post("/kvhome/preload", self._preload),
                 web.get("/v1/models", self._pass_on),
                 web.get("/metrics", self._pass_on),
                 web.post("/v1/messages/count_tokens", self._pass_on),
@@ -128,10 +134,22 @@ class Agent:
         return web.json_response({"status": "ok", "kvhome": about})
 
     async def _flush(self, request: web.Request) -> web.StreamResponse:
-        if "Origin" in request.headers:
-            raise web.HTTPForbidden(text="web pages may not flush")
+        _refuse_pages(request)
         saved, failed = await (await self._watch.current()).usher.flush()
         return web.json_response({"saved": saved, "failed": failed})
+
+    async def _preload(self, request: web.Request) -> web.StreamResponse:
+        _refuse_pages(request)
+        body = await request.clone(client_max_size=1024).read()
+        try:
+            asked = msgspec.json.decode(body, type=_Preload)
+        except (ValueError, RecursionError) as error:
+            raise web.HTTPBadRequest(text=f"the body must name a tag: {error}") from error
+        if not _TAG.fullmatch(asked.tag):
+            raise web.HTTPBadRequest(text="a tag is 1 to 64 lower-case hex digits")
+        wanted = Prompt(Seating.PINNED, Scope(asked.cache_salt or ""), asked.tag)
+        tokens = await (await self._watch.current()).usher.preload(wanted)
+        return web.json_response({"loaded_tokens": tokens})
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         return await self._forward(request, await request.read())
@@ -180,6 +198,11 @@ class Agent:
                 if request.transport:
                     request.transport.close()
             return reply
+
+
+def _refuse_pages(request: web.Request) -> None:
+    if "Origin" in request.headers:
+        raise web.HTTPForbidden(text=f"web pages may not call {request.path}")
 
 
 def _end_to_end(

@@ -33,6 +33,7 @@ class Unshareable(Exception):
 class Identity(NamedTuple):
     fingerprint: str
     prefill_tokens_per_s: float
+    model: str
 
 
 async def identify(
@@ -60,7 +61,8 @@ async def identify(
         await engine.erase(0)
     facts = [weights, [lora["scale"] for lora in adapters], props.get("build_info"), probe]
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    return Identity(f"{FORMAT}:{digest[:32]}", timings.get("prompt_per_second") or 1000)
+    model = str(props.get("model_alias") or Path(names[0]).name)
+    return Identity(f"{FORMAT}:{digest[:32]}", timings.get("prompt_per_second") or 1000, model)
 
 
 def _probe(path: Path, layout_only: bool) -> str:

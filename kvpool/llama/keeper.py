@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from kvpool.client import Namespace
 from kvpool.llama.engine import Engine, EngineGone, EngineRefused, process_of
@@ -55,7 +57,7 @@ class Keeper:
     async def recheck(self, slot: Slot) -> None:
         """The pool may have lost what it once took."""
         content = slot.content
-        if not (content and slot.scope and content.copy is Copy.STORED):
+        if not (content and slot.scope and content.is_stored):
             return
         if not await self.snapshots.has(self._namespace(slot.scope), content):
             content.copy = Copy.NEEDED
@@ -69,12 +71,36 @@ class Keeper:
         """Restores a snapshot with over `held` keys of the prompt. Returns tokens and seconds."""
         if not self.identity:
             return 0, 0
-        started, path = time.monotonic(), self.snapshots.new_path()
-        namespace = self._namespace(prompt.scope)
-        try:
+        started, namespace = time.monotonic(), self._namespace(prompt.scope)
+
+        async def fetch(path: Path) -> list[bytes]:
             keys = await self.snapshots.fetch(namespace, prompt, held, path, self._speeds)
+            return prompt.keys[:keys]
+
+        if tokens := await self._restore(slot, prompt, fetch):
+            return tokens, time.monotonic() - started
+        return slot.content.preloaded_tokens if slot.content and slot.shared(prompt) else 0, 0
+
+    async def preload(self, slot: Slot, wanted: Prompt) -> int:
+        """Restores the snapshot of a prompt of which only the scope and the tag are known."""
+        if not self.identity:
+            return 0
+        namespace = self._namespace(wanted.scope)
+        tokens = await self._restore(
+            slot, wanted, lambda path: self.snapshots.fetch_tagged(namespace, wanted.tag, path)
+        )
+        if tokens and slot.content:
+            slot.content.preloaded_tokens, slot.used = tokens, time.monotonic()
+        return tokens
+
+    async def _restore(
+        self, slot: Slot, prompt: Prompt, fetch: Callable[[Path], Awaitable[list[bytes]]]
+    ) -> int:
+        path = self.snapshots.new_path()
+        try:
+            keys = await fetch(path)
             if not keys:
-                return 0, 0
+                return 0
             await self.confirm_process()
             slot.scope, slot.content = prompt.scope, None
             tokens = await self.engine.restore(slot.id, path)
@@ -82,12 +108,12 @@ class Keeper:
             log.warning("recomputing, since %s", error)
             await self.engine.erase(slot.id)
             slot.scope = slot.content = None
-            return 0, 0
+            return 0
         finally:
             discard(path)
-        slot.content = Content(prompt.keys[:keys], prompt.tag, Copy.STORED)
-        return tokens, time.monotonic() - started
+        slot.content = Content(keys, prompt.tag, Copy.STORED)
+        return tokens
 
     def _namespace(self, scope: Scope) -> Namespace:
         assert self.identity
-        return Namespace(self.identity.fingerprint, scope.salt, scope.adapter)
+        return Namespace(self.identity.fingerprint, scope.salt, scope.adapter, self.identity.model)

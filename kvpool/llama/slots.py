@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from kvpool.llama.prompt import Prompt, Scope
 
 MIN_GAIN_BYTES = 64
+ACTIVE_S = 300
+"""A session that had a turn this lately is not pushed out for one that is loaded ahead."""
 
 
 class Copy(enum.Enum):
@@ -25,6 +27,12 @@ class Content:
     tag: str
     copy: Copy
     unsaved_since: float = 0
+    preloaded_tokens: int = 0
+    """Loaded ahead of the turn that will report them."""
+
+    @property
+    def is_stored(self) -> bool:
+        return self.copy is Copy.STORED
 
 
 @dataclass(eq=False)
@@ -60,6 +68,16 @@ def own_slot(slots: Iterable[Slot], prompt: Prompt) -> Slot | None:
 def choose(free: list[Slot], prompt: Prompt) -> Slot:
     """The conversation's own slot, else an empty one, else the one idle for longest."""
     return own_slot(free, prompt) or min(free, key=lambda s: (s.content is not None, s.used))
+
+
+def choose_ahead(slots: list[Slot], wanted: Prompt, now: float) -> Slot | None:
+    """A slot for a session that has not asked yet, if one can be had at nobody's cost."""
+    if own := own_slot(slots, wanted):
+        # What the pool does not have yet is newer than what it has.
+        return own if own.holder is None and own.content and own.content.is_stored else None
+    free = (slot for slot in slots if slot.holder is None)
+    spare = [slot for slot in free if slot.content is None or now - slot.used > ACTIVE_S]
+    return choose(spare, wanted) if spare else None
 
 
 @dataclass

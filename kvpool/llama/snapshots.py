@@ -115,6 +115,9 @@ class Snapshots:
             self._resting_until = time.monotonic() + REST_S
         return loaded or local
 
+    async def fetch_tagged(self, namespace: Namespace, tag: str, path: Path) -> list[bytes]:
+        return await self._pool.load_tagged(namespace, tag, path, self._load_deadline_s)
+
     def _link_waiting(
         self, namespace: Namespace, prompt: Prompt, held: int, path: Path, speeds: Speeds
     ) -> int:

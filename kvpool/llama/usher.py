@@ -11,14 +11,15 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from kvpool.llama.engine import EngineDown, SlotState
 from kvpool.llama.keeper import Keeper
-from kvpool.llama.prompt import Prompt, Seating
-from kvpool.llama.slots import MIN_GAIN_BYTES, Content, Copy, Slot, choose, own_slot
+from kvpool.llama.prompt import Prompt, Scope, Seating
+from kvpool.llama.slots import MIN_GAIN_BYTES, Content, Copy, Slot, choose, choose_ahead, own_slot
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_TURNS = 1024
 MAX_UNSAVED_S = 30
@@ -29,7 +30,8 @@ HANDOVER_S = 0.1
 HANG_UP_S = 1
 """The engine may still start a request whose client has just left."""
 
-_SAVING = object()
+_CHORE = object()
+"""Holds a slot that is being saved, or loaded ahead."""
 
 
 @dataclass(eq=False)
@@ -52,7 +54,10 @@ class Usher:
         self._save_delay_s = save_delay_s
         self._gate = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._preloading = False
+        self._arriving: tuple[Scope, str] | None = None
+        """The scope and tag that are being loaded ahead."""
 
     @contextlib.asynccontextmanager
     async def turn(self, prompt: Prompt) -> AsyncIterator[Turn]:
@@ -79,8 +84,17 @@ class Usher:
                 contents.add(slot.content)
             await asyncio.wait([self._spawn(self._save(slot, recheck=True))])
             await self.keeper.snapshots.wait_for_uploads()
-        saved = sum(content.copy is Copy.STORED for content in contents)
+        saved = sum(content.is_stored for content in contents)
         return saved, sum(content.copy is not Copy.UNWANTED for content in contents) - saved
+
+    async def preload(self, wanted: Prompt) -> int:
+        """Loads a session ahead of its turn, one at a time. Returns its tokens, or 0."""
+        if self._preloading:
+            return 0
+        self._preloading = True
+        task = self._spawn(self._preload(wanted))
+        await asyncio.wait([task])
+        return 0 if task.cancelled() else task.result()
 
     async def retire(self) -> None:
         """The engine's process has ended: turns that still wait are turned away."""
@@ -89,7 +103,7 @@ class Usher:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -102,9 +116,9 @@ class Usher:
         return [slot for slot in self.slots if slot.holder is turn]
 
     def _release(self, slot: Slot) -> None:
-        saving, slot.holder = slot.holder is _SAVING, None
+        chore, slot.holder = slot.holder is _CHORE, None
         self._changed.set()
-        if slot.unsaved and not (saving or self.keeper.retired):
+        if slot.unsaved and not (chore or self.keeper.retired):
             self._spawn(self._save_when_idle(slot, slot.content))
 
     async def _until(self, holds: Callable[[], object]) -> None:
@@ -149,12 +163,13 @@ class Usher:
         turn.seated.set()
 
     async def _wait_for_slot(self, turn: Turn) -> None:
+        await self._until(lambda: self._arriving != (turn.prompt.scope, turn.prompt.tag))
         own = own_slot(self.slots, turn.prompt)
         if own and isinstance(own.holder, Turn) and own.holder.prompt.keys != turn.prompt.keys:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._until(lambda: own.holder is None), HANDOVER_S)
         if not turn.ended.is_set():
-            await self._until(lambda: self._free() and not (own and own.holder is _SAVING))
+            await self._until(lambda: self._free() and not (own and own.holder is _CHORE))
         if turn.ended.is_set():
             raise EngineDown("the client has left")
 
@@ -255,11 +270,28 @@ class Usher:
         keys = turn.prompt.keys
         slot.content = Content(keys, turn.prompt.tag, copy, since) if keys else None
 
+    async def _preload(self, wanted: Prompt) -> int:
+        slot = None
+        try:
+            async with self._gate:
+                if not (slot := choose_ahead(self.slots, wanted, time.monotonic())):
+                    return 0
+                slot.holder, self._arriving = _CHORE, (wanted.scope, wanted.tag)
+            await self.keeper.save(slot)
+            return await self.keeper.preload(slot, wanted)
+        except EngineDown as error:
+            log.warning("a session was not loaded ahead: %s", error)
+            return 0
+        finally:
+            self._preloading, self._arriving = False, None
+            if slot:
+                self._release(slot)
+
     async def _hold_to_save(self, slot: Slot) -> bool:
         if slot.holder is None:
             async with self._gate:
                 if slot.holder is None:
-                    slot.holder = _SAVING
+                    slot.holder = _CHORE
                     return True
         return False
 

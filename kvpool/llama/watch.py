@@ -116,6 +116,7 @@ class Watch:
             "boot": secrets.token_hex(8),
             "capacity_tokens": props["default_generation_settings"]["n_ctx"] * len(slots),
             "slots": len(slots),
+            "preload": identity is not None,
         }
         self._boot = Boot(Usher(keeper, slots, self._settings.save_delay_s), health)
         return self._boot

@@ -1,36 +1,55 @@
-"""What the pool needs from a byte store. Neither side trusts it: clients verify every read."""
+"""What the pool needs from a byte store. Neither side trusts it: every read is verified."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+import re
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from typing import Protocol
 
+from kvpool.types import Buffer
 from kvpool.v1 import pool_pb2 as pb
 
+PIECE_BYTES = 8 << 20
+"""A blob travels in pieces of this size, and a last one of up to this size."""
+NAME = re.compile("[0-9a-f]{32}-[1-9][0-9]{0,11}")
 
-class StoreError(Exception):
-    """The store could not be reached, or refused. It says nothing about the stored bytes."""
+Take = Callable[[Buffer], Awaitable[None]]
+"""A piece's memory may be used again once this has returned."""
 
 
-class ByteStore(Protocol):
-    """A client's side: moves the bytes of a grant."""
+def size_of(name: str) -> int:
+    return int(name.partition("-")[2])
 
-    async def write(self, grant: pb.Grant, data: AsyncIterable[bytes]) -> None:
-        """Stores the grant's blobs, given one after another and cut anywhere."""
 
-    def read(self, grant: pb.Grant) -> AsyncGenerator[bytes, None]:
-        """Yields the grant's blobs in pieces, none of which spans two blobs.
+def piece_sizes(size_bytes: int) -> list[int]:
+    return [min(PIECE_BYTES, size_bytes - start) for start in range(0, size_bytes, PIECE_BYTES)]
 
-        Ends early, without an error, at a blob that is gone or has the wrong size.
+
+class Reader(Protocol):
+    async def read(self, grant: pb.Grant, take: Take) -> None:
+        """Passes on the pieces of the grant's blobs, in order.
+
+        Raises Damaged at a piece that is gone or has the wrong size. Any call of a store may
+        raise StoreError, and none keeps a deadline: callers do.
         """
 
     async def close(self) -> None: ...
 
 
-class StoreKeeper(Protocol):
-    """The service's side: checks uploads and collects garbage. Calls may block."""
+class ByteStore(Reader, Protocol):
+    """A client's side."""
 
-    def holds(self, blobs: Iterable[pb.Blob]) -> bool:
-        """Whether all of them are there, at their full size."""
+    async def write(self, grant: pb.Grant, pieces: AsyncIterable[Buffer]) -> None: ...
 
-    def names(self) -> Iterable[str]: ...
+    async def check(self) -> None:
+        """Raises WrongStore if a setting of this process rules out using it."""
 
-    def delete(self, names: Iterable[str]) -> None: ...
+
+class StoreKeeper(Reader, Protocol):
+    """The service's side."""
+
+    async def missing(self, names: Sequence[str]) -> list[str]:
+        """Those of the blobs that are not there, or not whole."""
+
+    def names(self) -> AsyncIterator[list[str]]:
+        """The blobs of which anything is there, a page at a time."""
+
+    async def delete(self, names: Sequence[str]) -> None: ...

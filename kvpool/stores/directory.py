@@ -1,20 +1,26 @@
-"""Blobs as files in a directory. All calls block."""
+"""Blobs as files in a directory."""
 
+import asyncio
 import contextlib
+import itertools
 import os
-import re
+import secrets
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from kvpool.checksum import CHUNK_BYTES
-from kvpool.errors import InvalidRequest
+from kvpool.errors import Damaged, InvalidRequest, StoreError
+from kvpool.index import PAGE
+from kvpool.stores import NAME, PIECE_BYTES, Take, size_of
 from kvpool.v1 import pool_pb2 as pb
+
+T = TypeVar("T")
 
 PRESENT, ABSENT = b"\1", b"\0"
 """In a download, one of these comes before each blob. ABSENT ends the download."""
-
-_NAME = re.compile("[0-9a-f]{32}-[0-9]{1,12}")
+CHUNK_BYTES = 1 << 20
+"""What is worth a hop to a thread, or a write to a socket."""
 
 
 class Directory:
@@ -22,42 +28,77 @@ class Directory:
         root.mkdir(mode=0o700, exist_ok=True)
         self.root = root
 
-    def holds(self, blobs: Iterable[pb.Blob]) -> bool:
-        try:
-            return all((self.root / b.name).stat().st_size == b.size_bytes for b in blobs)
-        except FileNotFoundError:
-            return False
+    def identity(self) -> str:
+        """The same on every host that mounts it, wherever it does."""
+        path = self.root / "identity"
+        if not path.is_symlink():
+            with contextlib.suppress(FileExistsError):
+                path.symlink_to(secrets.token_hex(8))  # Appears with its text, or not at all.
+        return f"the directory marked {path.readlink()}"
 
-    def names(self) -> Iterator[str]:
-        with os.scandir(self.root) as files:
-            yield from (file.name for file in files if _NAME.fullmatch(file.name))
+    async def missing(self, names: Sequence[str]) -> list[str]:
+        return await self._on_thread(lambda: [name for name in names if not self._holds(name)])
 
-    def delete(self, names: Iterable[str]) -> None:
-        for name in names:
-            (self.root / name).unlink(missing_ok=True)
+    async def names(self) -> AsyncIterator[list[str]]:
+        with await self._on_thread(lambda: os.scandir(self.root)) as files:
+            while page := await self._on_thread(lambda: list(itertools.islice(files, PAGE))):
+                yield [file.name for file in page if NAME.fullmatch(file.name)]
+
+    async def delete(self, names: Sequence[str]) -> None:
+        def unlink() -> None:
+            for name in filter(NAME.fullmatch, names):
+                (self.root / name).unlink(missing_ok=True)
+
+        await self._on_thread(unlink)
+
+    async def read(self, grant: pb.Grant, take: Take) -> None:
+        pieces = self._pieces(grant.blobs, PIECE_BYTES, marker=b"")
+        while piece := await self._on_thread(lambda: next(pieces, b"")):
+            await take(piece)
+
+    async def close(self) -> None:
+        """It holds nothing open."""
 
     def download(self, blobs: Iterable[pb.Blob]) -> Generator[bytes, None, None]:
-        """The blobs with their markers, gathered into chunks that are worth a thread's hop."""
+        """The blobs with their markers, in chunks. Blocks."""
         pieces: list[bytes] = []
         size = 0
-        with contextlib.closing(self._pieces(blobs)) as source:
-            for piece in source:
+        try:
+            for piece in self._pieces(blobs, 2 * CHUNK_BYTES, marker=PRESENT):
                 pieces.append(piece)
                 size += len(piece)
                 if size >= CHUNK_BYTES:
                     yield b"".join(pieces)
                     pieces, size = [], 0
+        except Damaged:
+            pieces.append(ABSENT)
         yield b"".join(pieces)
 
-    def _pieces(self, blobs: Iterable[pb.Blob]) -> Generator[bytes, None, None]:
+    def _holds(self, name: str) -> bool:
+        try:
+            return bool(NAME.fullmatch(name)) and (self.root / name).stat().st_size == size_of(name)
+        except FileNotFoundError:
+            return False
+
+    def _pieces(
+        self, blobs: Iterable[pb.Blob], most: int, marker: bytes
+    ) -> Generator[bytes, None, None]:
         for blob in blobs:
-            if not self.holds([blob]):
-                yield ABSENT
-                return
-            with (self.root / blob.name).open("rb", buffering=0) as file:
-                yield PRESENT
-                while piece := file.read(min(CHUNK_BYTES, blob.size_bytes)):
-                    yield piece
+            if not self._holds(blob.name):
+                raise Damaged
+            if marker:
+                yield marker
+            for start in range(0, blob.size_bytes, most):
+                # No file stays open in a generator that a cancelled reader may leave behind.
+                with (self.root / blob.name).open("rb") as file:
+                    piece = os.pread(file.fileno(), min(most, blob.size_bytes - start), start)
+                yield piece
+
+    async def _on_thread(self, call: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(call)
+        except OSError as error:
+            raise StoreError(f"{self.root}: {error.strerror}") from error
 
 
 class Upload:

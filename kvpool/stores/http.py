@@ -1,21 +1,21 @@
 """The client of the pool's file route."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable
-from urllib.parse import urlsplit
+from collections.abc import AsyncIterable, AsyncIterator
 
 import aiohttp
 
-from kvpool.access import join_address
-from kvpool.checksum import CHUNK_BYTES
-from kvpool.stores import StoreError
-from kvpool.stores.directory import PRESENT
+from kvpool.errors import Damaged, StoreError
+from kvpool.stores import Take, piece_sizes
+from kvpool.stores.directory import CHUNK_BYTES, PRESENT
+from kvpool.types import Buffer
 from kvpool.v1 import pool_pb2 as pb
 
 
 class HttpStore:
-    def __init__(self, pool_host: str, authorization: str | None) -> None:
-        self._pool_host = pool_host
+    """Serves all replicas, since each grant names its own."""
+
+    def __init__(self, authorization: str | None) -> None:
         self._session = aiohttp.ClientSession(
             headers={"Authorization": authorization} if authorization else None,
             timeout=aiohttp.ClientTimeout(),  # The caller has the deadline.
@@ -23,29 +23,47 @@ class HttpStore:
             raise_for_status=True,
         )
 
-    def _url(self, grant: pb.Grant) -> str:
-        store = urlsplit(grant.store)
-        address = join_address(store.hostname or self._pool_host, store.port or 80)
-        return f"http://{address}/v1/grants/{grant.id}"
+    async def check(self) -> None:
+        """It takes the service's token, and has no setting of its own."""
 
-    async def write(self, grant: pb.Grant, data: AsyncIterable[bytes]) -> None:
+    async def write(self, grant: pb.Grant, pieces: AsyncIterable[Buffer]) -> None:
         try:
-            async with self._session.put(self._url(grant), data=data):
+            async with self._session.put(_url(grant), data=_chunks(pieces)):
                 pass
         except aiohttp.ClientError as error:
-            raise StoreError(type(error).__name__) from error
+            raise StoreError(_reason(grant, error)) from error
 
-    async def read(self, grant: pb.Grant) -> AsyncGenerator[bytes, None]:
+    async def read(self, grant: pb.Grant, take: Take) -> None:
         try:
-            async with self._session.get(self._url(grant)) as reply:
+            async with self._session.get(_url(grant)) as reply:
                 for blob in grant.blobs:
                     if await reply.content.readexactly(1) != PRESENT:
-                        return
-                    for start in range(0, blob.size_bytes, CHUNK_BYTES):
-                        size = min(CHUNK_BYTES, blob.size_bytes - start)
-                        yield await reply.content.readexactly(size)
+                        raise Damaged
+                    for size in piece_sizes(blob.size_bytes):
+                        await take(await reply.content.readexactly(size))
         except (aiohttp.ClientError, asyncio.IncompleteReadError) as error:
-            raise StoreError(type(error).__name__) from error
+            raise StoreError(_reason(grant, error)) from error
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _url(grant: pb.Grant) -> str:
+    return f"{grant.store}/v1/grants/{grant.id}"
+
+
+def _reason(grant: pb.Grant, error: Exception) -> str:
+    refused = isinstance(error, aiohttp.ClientResponseError) and error.message
+    return f"{grant.store}: {refused or type(error).__name__}"
+
+
+async def _chunks(pieces: AsyncIterable[Buffer]) -> AsyncIterator[bytes]:
+    waiting: list[Buffer] = []
+    size = 0
+    async for piece in pieces:
+        waiting.append(piece)
+        size += len(piece)
+        if size >= CHUNK_BYTES:
+            yield b"".join(waiting)
+            waiting, size = [], 0
+    yield b"".join(waiting)

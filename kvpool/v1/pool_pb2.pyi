@@ -71,22 +71,26 @@ class LookupResponse(_message.Message):
     def __init__(self, match: _Optional[_Union[Match, _Mapping]] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("chain", "skip_keys", "ttl_ms")
+    __slots__ = ("chain", "skip_keys", "ttl_ms", "tag")
     CHAIN_FIELD_NUMBER: _ClassVar[int]
     SKIP_KEYS_FIELD_NUMBER: _ClassVar[int]
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     chain: Chain
     skip_keys: int
     ttl_ms: int
-    def __init__(self, chain: _Optional[_Union[Chain, _Mapping]] = ..., skip_keys: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
+    tag: str
+    def __init__(self, chain: _Optional[_Union[Chain, _Mapping]] = ..., skip_keys: _Optional[int] = ..., ttl_ms: _Optional[int] = ..., tag: _Optional[str] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
-    __slots__ = ("match", "grant")
+    __slots__ = ("match", "grant", "keys")
     MATCH_FIELD_NUMBER: _ClassVar[int]
     GRANT_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     match: Match
     grant: Grant
-    def __init__(self, match: _Optional[_Union[Match, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ...) -> None: ...
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, match: _Optional[_Union[Match, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("size_bytes", "tokens")

@@ -28,7 +28,7 @@ class Reply(NamedTuple):
 async def _ask(url: str, messages: list[dict[str, str]], session: str) -> Reply:
     body: dict[str, Any] = {"model": "model", "messages": messages, "stream": True}
     body |= {"temperature": 0, "max_tokens": 24}
-    text, first_token_s, timings = "", 0.0, {}
+    text, first_token_s, timings = "", 0.0, dict[str, int]()
     async with aiohttp.ClientSession(
         headers={"x-session-id": session}, timeout=aiohttp.ClientTimeout(), raise_for_status=True
     ) as http:

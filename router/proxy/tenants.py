@@ -42,8 +42,7 @@ class Tenants:
     def salt(self, tenant: str, clients_own: bytes = b"") -> str:
         """A client's own salt divides its tenant's cache further."""
         assert self._secret is not None
-        own = "\0" + clients_own.decode("latin-1") if clients_own else ""
-        return tenant_salt(self._secret, tenant + own)
+        return tenant_salt(self._secret, tenant, clients_own)
 
     def _owner(self, headers: Mapping[str, str]) -> str:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

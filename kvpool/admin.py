@@ -1,0 +1,77 @@
+"""An operator's calls to the pool. Unlike the client's, they raise PoolError when they fail."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+import grpc
+
+from kvpool.errors import PoolError
+from kvpool.replicas import Replicas
+from kvpool.v1 import pool_pb2 as pb
+
+_QUICK_S = 10
+_SLOW_S = 900
+
+
+class PoolAdmin:
+    def __init__(self, target: str, token: str | None = None) -> None:
+        self._replicas = Replicas(target, token)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._replicas.close()
+
+    async def stats(self) -> pb.StatsResponse:
+        reply: pb.StatsResponse = await self._call("Stats", pb.StatsRequest(), _QUICK_S)
+        return reply
+
+    async def usage(self) -> list[pb.NamespaceUsage]:
+        """The largest first."""
+        # A scan of Redis may name one twice.
+        found = {
+            row.namespace.SerializeToString(): row
+            async for page in self._pages("Usage", pb.UsageRequest(), _QUICK_S)
+            for row in page.namespaces
+        }
+        return sorted(found.values(), key=lambda row: -row.size_bytes)
+
+    async def verify(self, *, quick: bool) -> pb.VerifyResponse:
+        await self.stats()  # Finds a replica that answers, without the long wait below.
+        total = pb.VerifyResponse()
+        async for page in self._pages("Verify", pb.VerifyRequest(quick=quick), _SLOW_S):
+            for name in ("checked", "checked_bytes", "damaged", "dropped"):
+                setattr(total, name, getattr(total, name) + getattr(page, name))
+        return total
+
+    async def purge(self, namespace: pb.Namespace) -> int:
+        request = pb.RemoveRequest(namespace=namespace)
+        return int((await self._call("Remove", request, _SLOW_S)).entries)
+
+    async def _pages(self, method: str, request: Any, deadline_s: float) -> AsyncIterator[Any]:
+        while True:
+            page = await self._call(method, request, deadline_s)
+            yield page
+            if not page.cursor:
+                return
+            request.cursor = page.cursor
+
+    async def _call(self, method: str, request: object, deadline_s: float) -> Any:
+        pool = f"the pool at {self._replicas.target}"
+        try:
+            async with asyncio.timeout(deadline_s):
+                return await self._replicas.call(method, request, deadline_s / 3)
+        except TimeoutError:
+            raise PoolError(f"{pool} did not answer within {deadline_s} s") from None
+        except grpc.aio.AioRpcError as error:
+            details = error.details() or ""
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                raise PoolError(f"{pool} wants its token: pass --pool-token") from None
+            if error.code() is grpc.StatusCode.UNAVAILABLE and details[:6] not in (
+                "index:",
+                "store:",
+            ):
+                raise PoolError(f"cannot reach {pool}") from None
+            raise PoolError(f"{pool}: {details}") from None
