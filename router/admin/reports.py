@@ -60,8 +60,8 @@ class Reports:
         covering = (name for name, s in STEPS_S.items() if s * POINTS >= now - self._started_at)
         span = _choice(request, "span", tuple(STEPS_S), next(covering, "24h"))
         points = [
-            {"start": start, **ledger.summary()}
-            for start, ledger in books.timeline.points(STEPS_S[span], now, books.ledger)
+            {"start": start, **totals.summary()}
+            for start, totals in books.timeline.points(STEPS_S[span], now, books.totals())
         ]
         return _json({"span": span, "step_s": STEPS_S[span], "points": points})
 

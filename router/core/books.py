@@ -8,7 +8,7 @@ from router.core.client_books import ClientBooks
 from router.core.ledger import Ledger
 from router.core.records import OTHER, Incident, TurnRecord
 from router.core.session_books import SessionBooks
-from router.core.timeline import Timeline
+from router.core.timeline import Timeline, Totals
 
 MAX_SERIES = 100
 
@@ -63,16 +63,23 @@ class Books:
         self.timings: dict[tuple[str, str], Timings] = {}
         """By model and operation."""
         self.unreported_turns = 0
+        self._breaks = 0
         self._retired = Ledger()
 
     @property
     def ledger(self) -> Ledger:
         return sum(self.by_node.values(), self._retired)
 
+    def totals(self) -> Totals:
+        first_token = self.first_token()
+        return Totals(self.ledger, self._breaks, sum(first_token.counts), first_token.total)
+
     def enter(self, entry: TurnRecord | Incident) -> None:
         if isinstance(entry, Incident):
             self.incidents[entry] += 1
             return
+        if entry.ended_at >= self.timeline.due:
+            self.timeline.mark(entry.ended_at, self.totals())
         self.routes[entry.route] += 1
         timings = self.timings.get((entry.model, entry.operation)) or self._new_timings(entry)
         timings.duration.add(entry.duration_s)
@@ -84,8 +91,8 @@ class Books:
         prompt, reread = sum(tokens), tokens.rewritten + tokens.moved + tokens.evicted
         timings.input_tokens.add(prompt)
         timings.output_tokens.add(entry.output_tokens)
-        if entry.ended_at >= self.timeline.due:
-            self.timeline.mark(entry.ended_at, self.ledger)
+        if entry.cause:
+            self._breaks += entry.is_break
         self.by_node[entry.node].add(tokens, entry.route, entry.output_tokens)
         account = self.clients.account(entry.client, entry.model, entry.tenant)
         account.add(entry, tokens, prompt, reread)

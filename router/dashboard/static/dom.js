@@ -1,0 +1,58 @@
+// Builds and updates elements. Strings only ever become text nodes, never markup.
+
+const SVG_TAGS = new Set(["svg", "g", "rect", "line", "path", "text", "circle", "defs", "pattern"]);
+const HANDLERS = ["onclick", "onkeydown", "onpointermove", "onpointerleave", "onblur", "onsubmit"];
+
+/** h("td.number", {title}, ...children). The attributes are optional. */
+export function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (HANDLERS.includes(name)) element[name] = value;
+    else if (value != null) element.setAttribute(name, value);
+  }
+  if (classes.length) element.classList.add(...classes);
+  element.append(...children.flat(Infinity).filter((child) => child));
+  return element;
+}
+
+/** Changes only what differs, so that focus, selection and scrolling outlive a refresh. */
+export function show(parent, children) {
+  const link = document.activeElement?.getAttribute("href");
+  const place = document.activeElement?.closest("section");
+  updateChildren(parent, h("div", children));
+  // Rows change places, and the focus should follow its link.
+  if (link && place && document.activeElement.getAttribute("href") !== link) {
+    const same = [...place.querySelectorAll("a")].find((a) => a.getAttribute("href") === link);
+    same?.focus({ preventScroll: true });
+  }
+}
+
+function updateChildren(old, fresh) {
+  const wanted = [...fresh.childNodes];
+  wanted.forEach((child, index) => {
+    const present = old.childNodes[index];
+    if (!present) old.append(child);
+    else if (present.nodeName !== child.nodeName) present.replaceWith(child);
+    else update(present, child);
+  });
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+}
+
+function update(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  for (const name of HANDLERS) old[name] = fresh[name];
+  updateChildren(old, fresh);
+}
