@@ -1,0 +1,84 @@
+# vLLM pods for a release named kvhome in the same namespace. Build their image from
+# deploy/vllm.Dockerfile, and change the image, the model and the resources.
+apiVersion: v1
+kind: Service
+metadata:
+  name: vllm  # The chart's discovery.service.
+spec:
+  clusterIP: None
+  selector: {app: vllm}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  replicas: 2
+  strategy:
+    # Needs no spare GPU. With one, maxSurge: 1 and maxUnavailable: 0 keep the full capacity.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  progressDeadlineSeconds: 3600
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm}
+    spec:
+      # Or the Service above would set VLLM_PORT, which vLLM reads, once it has a cluster IP.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 660
+      containers:
+        - name: vllm
+          image: kvhome-vllm:0.1.0
+          args:
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --enable-prompt-tokens-details
+            - --kv-transfer-config
+            - '{"kv_connector": "KvhomeConnector", "kv_connector_module_path": "kvpool.vllm.connector", "kv_role": "kv_both"}'
+          env:
+            - {name: VLLM_NO_USAGE_STATS, value: "1"}
+            - {name: KVHOME_POOL, value: "kvhome-pool:8002"}
+            - name: KVHOME_POOL_TOKEN
+              valueFrom: {secretKeyRef: {name: kvhome, key: pool-token}}
+            - {name: KVHOME_ADMIN, value: "http://kvhome-admin:8001"}
+            - name: KVHOME_ADMIN_TOKEN
+              valueFrom: {secretKeyRef: {name: kvhome, key: admin-token}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          lifecycle:
+            # Holds SIGTERM back until the pod's requests have ended and its sessions are in the pool.
+            preStop:
+              exec:
+                command: [sh, -c, 'kvhome drain --timeout 600 "http://$POD_IP:8000"']
+          ports:
+            - {name: http, containerPort: 8000}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            failureThreshold: 360
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        # Holds the adapter's 4 GiB of host cache.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: vllm
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: vllm}

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: kvhome, type: file, options: {path: /etc/grafana/dashboards}}

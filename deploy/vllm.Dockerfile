@@ -1,0 +1,7 @@
+# vLLM with the pool's adapter, and `kvhome drain` for its preStop hook. From the checkout's root:
+#   docker build -f deploy/vllm.Dockerfile -t kvhome-vllm:0.1.0 .
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+FROM $VLLM_IMAGE
+ARG EXTRAS=s3
+COPY . /src
+RUN python3 -m pip install --no-cache-dir "/src[$EXTRAS]"
