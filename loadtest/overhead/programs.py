@@ -20,6 +20,7 @@ _PEER_COMMANDS = {
     "vllm-router": "vllm-router",
     "smg": "smg launch --disable-tokenizer-autoload",
     "vllm-router-hash": "vllm-router --policy consistent_hash",
+    "vllm-router-round-robin": "vllm-router --policy round_robin",
     "smg-hash": "smg launch --disable-tokenizer-autoload --policy consistent_hashing",
 }
 _HAPROXY = """\
