@@ -1,0 +1,1 @@
+"""Checks the simulator against real routers on real llama.cpp servers."""

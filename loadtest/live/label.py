@@ -1,0 +1,39 @@
+"""`python -m loadtest.live.label PORT URL`: relays a server, and names it in `x-served-by`.
+
+Routers pass that header on, so a client can measure the retention of any of them.
+"""
+
+import sys
+from collections.abc import AsyncIterator
+
+import aiohttp
+from aiohttp import web
+
+_HTTP = web.AppKey("http", aiohttp.ClientSession)
+
+
+def labelled(url: str) -> web.Application:
+    async def client(app: web.Application) -> AsyncIterator[None]:
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with aiohttp.ClientSession(url, connector=connector) as app[_HTTP]:
+            yield
+
+    async def relay(request: web.Request) -> web.StreamResponse:
+        body, headers = await request.read(), {"content-type": request.content_type}
+        http = request.app[_HTTP]
+        async with http.request(request.method, request.rel_url, data=body, headers=headers) as got:
+            headers = {"content-type": got.content_type, "x-served-by": url}
+            reply = web.StreamResponse(status=got.status, headers=headers)
+            await reply.prepare(request)
+            async for data in got.content.iter_any():
+                await reply.write(data)
+        return reply
+
+    app = web.Application(client_max_size=1 << 26)
+    app.cleanup_ctx.append(client)
+    app.router.add_route("*", "/{path:.*}", relay)
+    return app
+
+
+if __name__ == "__main__":
+    web.run_app(labelled(sys.argv[2]), host="127.0.0.1", port=int(sys.argv[1]))

@@ -1,0 +1,109 @@
+"""One Locust workload through a real router, and the replay of its recording."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from loadtest.llama.cluster import KVHOME, Cluster
+from loadtest.overhead.programs import Program, Programs, free_ports
+from loadtest.replay import profile
+
+RULES = {
+    "kvhome": "kvhome",
+    "vllm-router": "cache-aware",
+    "smg": "cache-aware",
+    "vllm-router-hash": "ring",
+    "smg-hash": "ring",
+    "vllm-router-round-robin": "round-robin",
+}
+"""The rule of `kvhome replay` that stands for each router."""
+
+_WORKLOAD = (
+    "--headless --only-summary --run-time 20m --spawn-rate 4 --users 9 --model model"
+    " --habits append=6,date=1,reminder=1,edited=1,compaction=1 --turns 16 --subagent-share 0"
+    " --tools 0 --system-bytes 600 --result-bytes 300 --output-tokens 8 --think-s 0.3"
+    ' --extra-body {"temperature":0} --node-header x-served-by'
+)
+# Any request takes the least recent slot, which the server fills from its cache in RAM.
+_ENGINE_FLAGS = "-np 2 -c 24576 --cache-ram 1024 --slot-prompt-similarity 0"
+_CAPACITY_TOKENS = (1024 << 20) // 256
+_REPLAY_SEEDS = 10
+
+
+@dataclass
+class Trial:
+    folder: Path
+    model: Path
+    llama_server: str
+    peers: Path
+    nodes: int
+    sessions: int
+    seed: int
+
+    def live(self, router: str) -> dict[str, Any]:
+        """Locust's summary. A run through kvhome leaves the recording that `replay` needs."""
+        summary = self.folder / f"{router}.json"
+        with self._started(router) as gateway:
+            flags = [*_WORKLOAD.split(), "--sessions", self.sessions, "--seed", self.seed]
+            if router.startswith("smg"):
+                flags += ["--session-header", "x-smg-routing-key"]
+            _kvhome("load", "agents", "--host", gateway.url, "--summary", summary, *flags)
+            if router == "kvhome":
+                self._fit_profile(gateway.admin_url)
+        found: dict[str, Any] = json.loads(summary.read_text())
+        return found
+
+    def replay(self, rules: Sequence[str]) -> dict[str, dict[str, Any]]:
+        flags = ["--profile", self._profile, "--nodes", self.nodes, "--seeds", _REPLAY_SEEDS]
+        printed = _kvhome(
+            "replay", self._recording, *flags, "--no-pool", "--json", "--policy", *rules
+        )
+        found: dict[str, dict[str, Any]] = json.loads(printed)["policies"]
+        return found
+
+    @property
+    def _recording(self) -> Path:
+        return self.folder / "recording.jsonl"
+
+    @property
+    def _profile(self) -> Path:
+        return self.folder / "profile.toml"
+
+    @contextlib.contextmanager
+    def _started(self, router: str) -> Iterator[Program]:
+        """On new engines, so that no run finds another's cache."""
+        with (
+            Cluster(self.folder, self.llama_server) as cluster,
+            Programs(self.folder, self.peers) as programs,
+        ):
+            labels = []
+            for port in free_ports(self.nodes):
+                engine = cluster.engine(self.model, *_ENGINE_FLAGS.split())
+                command = [sys.executable, "-m", "loadtest.live.label", port, engine.url]
+                labels.append(programs.start("label", port, command).wait_for())
+            urls = [label.url for label in labels]
+            yield programs.gateway(router, urls, ["--record-trace", str(self._recording)])
+
+    def _fit_profile(self, admin_url: str) -> None:
+        _kvhome("replay", "--fit-profile", self._profile, "--admin", admin_url)
+        fitted = profile.load(str(self._profile))
+        known = replace(
+            fitted, keeps_output=True, chunk_tokens=2048, capacity_tokens=_CAPACITY_TOKENS
+        )
+        self._profile.write_text(known.toml())
+
+
+def _kvhome(*words: object) -> str:
+    done = subprocess.run(
+        [*KVHOME, *map(str, words)], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"kvhome {words[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
