@@ -1,10 +1,199 @@
 """`kvhome why`: explains the cache breaks in a request log."""
 
+import contextlib
+import io
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
 import click
 
+if TYPE_CHECKING:
+    from router.why.examiner import Examiner
+    from router.why.rows import Row, Totals
 
-@click.command(epilog="Example: kvhome why requests.jsonl.gz")
-@click.argument("file")
-def why(file: str) -> None:
-    """Explain the cache breaks in a request log."""
-    raise click.ClickException("the log reader is not built yet")
+OVER_BUDGET = 3
+_MOST_NAMED_FAULTS = 100
+_COLOURS = {"    -": "red", "    +": "green"}
+
+
+def _rules(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    from router.repair.settings import chosen
+
+    try:
+        return sorted(chosen(list(given)))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _causes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    from router.core.verdict import CAUSES
+
+    words = " ".join(given).replace(",", " ").lower().split()
+    for word in words:
+        if word not in CAUSES:
+            raise click.BadParameter(f"unknown cause {word!r}; choose from {', '.join(CAUSES)}")
+    return words
+
+
+def _number(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
+    if value is not None and math.isnan(value):
+        raise click.BadParameter("it is not a number")
+    return value
+
+
+@click.command(epilog="Example: kvhome why requests.jsonl.gz --max-breaks 0 --allow compaction")
+@click.argument("file", type=click.File("rb"), default="-")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object per request.")
+@click.option(
+    "--repair",
+    "rules",
+    metavar="RULES",
+    multiple=True,
+    callback=_rules,
+    help="Show what `kvhome serve --repair RULES` would change and save.",
+)
+@click.option("--max-breaks", type=click.IntRange(0), help="Exit with 3 if there are more.")
+@click.option("--max-lost-tokens", type=click.IntRange(0), help="Exit with 3 if more are lost.")
+@click.option(
+    "--max-lost-percent",
+    type=click.FloatRange(0, 100),
+    callback=_number,
+    help="Exit with 3 if more of all prompt tokens are lost.",
+)
+@click.option(
+    "--allow",
+    metavar="CAUSES",
+    multiple=True,
+    callback=_causes,
+    help="Causes that count against no budget, such as compaction,edited.",
+)
+@click.option(
+    "--bytes-per-token",
+    type=click.FloatRange(0.5, 8),
+    default=4.0,
+    show_default=True,
+    callback=_number,
+    help="Tokens are estimated from sizes.",
+)
+@click.option(
+    "--session-header",
+    "session_headers",
+    metavar="NAME",
+    multiple=True,
+    help="Another header that names the session.",
+)
+def why(
+    file: io.BufferedReader,
+    as_json: bool,
+    rules: list[str],
+    bytes_per_token: float,
+    session_headers: tuple[str, ...],
+    **budget: Any,
+) -> None:
+    """Explain the cache breaks in a request log.
+
+    FILE is a log from `kvhome serve --record`, JSON lines of request bodies, or a HAR, gzipped or
+    not. Without it, or with `-`, standard input is read.
+    """
+    import msgspec
+
+    from router.why import view
+    from router.why.examiner import Examiner
+    from router.why.rows import Totals
+
+    if file.isatty():
+        raise click.UsageError("name a request log, or pipe one in")
+    examiner = Examiner(bytes_per_token, rules, tuple(map(str.lower, session_headers)))
+    reading, totals = _Reading(file), Totals()
+    for row in reading.rows(examiner):
+        totals.add(row)
+        if as_json:
+            # Unlike msgspec, json escapes all that could drive a terminal.
+            click.echo(json.dumps(msgspec.to_builtins(row)))
+            continue
+        for line in view.describe(row):
+            click.echo(click.style(line, _COLOURS.get(line[:5]), bold=line[:4] == "line" or None))
+    if not totals.verdicts:
+        if reading.faults:
+            sys.exit(1)
+        raise click.ClickException(f"{reading.name} holds no request with a prompt")
+    if not as_json:
+        click.echo("\n".join(view.summarise(totals, bool(rules), bytes_per_token)))
+    if excess := _excess(totals, reading.faults, **budget):
+        click.echo(f"kvhome: over budget: {excess}", err=True)
+        sys.exit(OVER_BUDGET)
+
+
+class _Reading:
+    def __init__(self, file: io.BufferedReader) -> None:
+        from router.why.excerpt import printable
+
+        self._file = file
+        self.name = printable(str(getattr(file, "name", "<stdin>")))
+        self.faults = 0
+
+    def rows(self, examiner: "Examiner") -> Iterator["Row"]:
+        from router.why import log
+        from router.why.entries import Unreadable
+
+        with self._progress() as advance:
+            for item in log.read(self._file):
+                advance()
+                if isinstance(item, log.Fault):
+                    self._fault(*item)
+                    continue
+                try:
+                    yield from examiner.examine(item)
+                except Unreadable as error:
+                    self._fault(item.line, str(error))
+        yield from examiner.finish()
+        if (unnamed := self.faults - _MOST_NAMED_FAULTS) > 0:
+            click.echo(f"kvhome: {self.name}: {unnamed:,} more lines were skipped", err=True)
+
+    def _fault(self, line: int, message: str) -> None:
+        self.faults += 1
+        if self.faults <= _MOST_NAMED_FAULTS:
+            click.echo(f"kvhome: {self.name}, line {line}: {message}", err=True)
+
+    @contextlib.contextmanager
+    def _progress(self) -> Iterator[Callable[[], None]]:
+        if not sys.stderr.isatty():
+            yield lambda: None
+            return
+        from rich.console import Console
+        from rich.progress import Progress
+
+        file, console = self._file, Console(stderr=True, soft_wrap=True)
+        size = os.fstat(file.fileno()).st_size if file.seekable() else None
+        with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+            task = bar.add_task("Reading", total=size)
+            yield lambda: bar.update(task, completed=file.tell() if size else 0)
+
+
+def _excess(
+    totals: "Totals",
+    faults: int,
+    allow: list[str],
+    max_breaks: int | None,
+    max_lost_tokens: int | None,
+    max_lost_percent: float | None,
+) -> str:
+    breaks, lost = (
+        sum(count for cause, count in counts.items() if cause not in allow)
+        for counts in (totals.left_breaks, totals.left)
+    )
+    percent = 100 * lost / max(1, totals.prompt_tokens)
+    checks = (
+        (breaks, max_breaks, f"breaks: {breaks:,}"),
+        (lost, max_lost_tokens, f"tokens lost: {lost:,}"),
+        (percent, max_lost_percent, f"percent lost: {percent:.2f}"),
+    )
+    limited = [check for check in checks if check[1] is not None]
+    over = [f"{what} (at most {most:,})" for value, most, what in limited if value > (most or 0)]
+    if limited and faults:
+        over.append(f"lines that could not be checked: {faults:,}")
+    return "; ".join(over)

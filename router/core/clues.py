@@ -46,13 +46,13 @@ class Clues:
             if self._threads.get(key) is thread:
                 del self._threads[key]
 
-    def find(self, scope: int, outline: Outline) -> Thread | None:
-        if outline.count < 2 or outline.is_text:
+    def find(self, scope: int, outline: Outline, closeup: Closeup | None) -> Thread | None:
+        if not outline.messages or outline.is_text:
             return None
         if asker := self._get(scope, _key(_SUMMARY, outline.head)):
             for thread in asker.session.threads:
                 waits = not thread.is_aside and thread.summary() is not None
-                if waits and outline.count > thread.first_count:
+                if waits and _is_no_stranger(outline, thread, closeup):
                     return thread
         opening = outline.opening()
         if opening < outline.count and _is_second_turn(outline, opening):
@@ -82,6 +82,14 @@ def same_words(one: Outline, other: Outline) -> bool:
     """Whether two openings differ only in what the client added to the user's words."""
     key = _opening_key(one, one.count)
     return bool(key) and key == _opening_key(other, other.count)
+
+
+def _is_no_stranger(outline: Outline, thread: Thread, closeup: Closeup | None) -> bool:
+    """A compacted history is more than an opening, or else quotes the newest messages."""
+    if outline.count > thread.first_count:
+        return True
+    newest = parts(thread.last_turn.messages[-_QUOTED_RUN * RECORD :])
+    return bool(closeup and {gist.lead(part.gist) for part in newest} & {*closeup.quotes()})
 
 
 def _key(kind: int, value: int) -> int:

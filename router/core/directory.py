@@ -90,19 +90,20 @@ class Directory:
         label = digest(_bytes(prompt.thread_id)) if prompt.thread_id else 0
         thread = self.thread(follows.session, follows.thread) if follows else None
         session = None
-        if thread is None:
-            session, thread = self._find(scope, prompt, label)
-        known = thread is not None
-        if thread is None:
-            session = session or self._quoted(scope, prompt) or self._new_session(scope, prompt)
-            thread = _new_thread(session, outline, label)
-        if prompt.previous_response_id:
-            prompt.verdict = APPEND  # The engine holds the history, so the client can't edit it.
-        elif prompt.outline is not None:
-            try:
+        try:
+            if thread is None:
+                session, thread = self._find(scope, prompt, label)
+            known = thread is not None
+            if thread is None:
+                session = session or self._quoted(scope, prompt) or self._new_session(scope, prompt)
+                thread = _new_thread(session, outline, label)
+            if prompt.previous_response_id:
+                prompt.verdict = APPEND  # The engine holds the history, so no client can edit it.
+            elif prompt.outline is not None:
                 prompt.verdict = self._judge(prompt, outline, thread, known)
-            except Exception:  # Not logged: the error may quote the prompt.
-                self.faults += 1
+        except Exception:  # Not logged: the error may quote the prompt.
+            self.faults += 1
+            thread = thread or _new_thread(self._new_session(scope, prompt), outline, label)
         prompt.closeup = None
         if prompt.outline is not None and follows is None:
             thread.sent = outline
@@ -117,17 +118,13 @@ class Directory:
             return session, matching.within(session.threads, outline, prompt.text, label)
         thread = self.marks.find(scope, outline, prompt.text)
         if thread is None or not thread.sent.same_head(outline):
-            thread = self.clues.find(scope, outline) or thread
+            thread = self.clues.find(scope, outline, prompt.closeup) or thread
         return None, thread
 
     def _quoted(self, scope: int, prompt: Prompt) -> Session | None:
         if prompt.outline is None or prompt.closeup is None:
             return None
-        try:
-            return self.clues.quoted(scope, prompt.outline, prompt.closeup)
-        except Exception:
-            self.faults += 1
-            return None
+        return self.clues.quoted(scope, prompt.outline, prompt.closeup)
 
     def _judge(self, prompt: Prompt, outline: Outline, thread: Thread, known: bool) -> Verdict:
         if known:

@@ -57,3 +57,6 @@ class Closeup(Protocol):
 
     def quotes(self) -> list[int]:
         """The gist of each line that follows a speaker's name in the last message."""
+
+    def lines(self) -> frozenset[int]:
+        """The gist of each line of the last message."""

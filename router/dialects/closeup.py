@@ -29,7 +29,10 @@ class RawMessages:
         self._raws = raws
 
     def _message(self, index: int) -> dict[str, Any]:
-        return parts.normal_message(parts.decode(self._raws[index]))
+        try:
+            return parts.normal_message(parts.decode(self._raws[index]))
+        except (ValueError, RecursionError):
+            return {}
 
     def ends_in_instruction(self) -> bool:
         texts, _ = gists.texts_of(message := self._message(-1))
@@ -52,8 +55,13 @@ class RawMessages:
             parts.message_digest(message | {"content": blocks[:n]}) == digest for n in counts
         )
 
+    def _last_text(self) -> str:
+        return "\n".join(gists.texts_of(self._message(-1))[0])[:_TRANSCRIPT_CHARS]
+
+    def lines(self) -> frozenset[int]:
+        return frozenset(gist.of_line(line.strip()) for line in self._last_text().split("\n"))
+
     def quotes(self) -> list[int]:
-        texts, _ = gists.texts_of(self._message(-1))
-        text = "\n".join(texts)[:_TRANSCRIPT_CHARS]
+        text = self._last_text()
         speakers = islice(_SPEAKER.finditer(text), _MOST_QUOTES)
         return [gist.of_line(text[at.end() : at.end() + gist.LEAD_CHARS]) for at in speakers]

@@ -1,0 +1,1 @@
+"""`kvhome why`: the gateway's diagnosis, run over a request log."""

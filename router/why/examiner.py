@@ -1,0 +1,136 @@
+"""Puts a log's requests through the gateway's own directory, diagnosis and repairer."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from router.core import diagnosis
+from router.core.clients import client_of
+from router.core.directory import Directory, Prompt
+from router.core.outline import Outline, size_of
+from router.core.remedies import remedy
+from router.core.sessions import Thread
+from router.dialects import BY_PATH
+from router.dialects.base import Body
+from router.dialects.identity import SESSION_HEADERS, read_prompt
+from router.repair.diff import diff
+from router.repair.repairer import Repaired, Repairer, Request
+from router.repair.settings import RepairSettings
+from router.why.entries import Entry, Unreadable
+from router.why.excerpt import excerpt
+from router.why.hindsight import Hindsight
+from router.why.rows import Repair, Row
+
+_SESSIONS = 100_000
+_KEPT_MIB = 64
+"""For each of outlines, the bodies that diffs need, and the repairer's text."""
+_BYTES_PER_TURN = 400
+_LONGEST_NAME = 200
+
+
+class _Turn(NamedTuple):
+    """A thread's last."""
+
+    line: int
+    body: bytes
+    sent: Outline
+    shown: Outline
+    """As the engine would have got it."""
+
+    @property
+    def weight(self) -> int:
+        return _BYTES_PER_TURN + len(self.body) + len(self.sent.messages) + len(self.shown.messages)
+
+
+class Examiner:
+    def __init__(
+        self, bytes_per_token: float, rules: list[str], session_headers: tuple[str, ...] = ()
+    ) -> None:
+        self._bytes_per_token = bytes_per_token
+        self._session_headers = (*session_headers, *SESSION_HEADERS)
+        self._directory = Directory(_SESSIONS, _KEPT_MIB << 20)
+        self._repairer = Repairer(RepairSettings(rules=rules, kept_mib=_KEPT_MIB), lambda: 0.0)
+        self._hindsight = Hindsight()
+        self._turns: OrderedDict[int, _Turn] = OrderedDict()
+        self._weight = 0
+
+    def examine(self, entry: Entry) -> list[Row]:
+        """The rows that are now final, in the log's order."""
+        prompt, fields = read_prompt(
+            BY_PATH[entry.path], entry.body, entry.headers, entry.tenant, self._session_headers
+        )
+        outline, closeup = prompt.outline, prompt.closeup
+        thread = self._directory.identify(prompt, None) if outline else None
+        if outline is None or thread is None or prompt.verdict is None:
+            reason = "is not a JSON object, or too large" if fields is None else "holds no prompt"
+            raise Unreadable(f"its body {reason}")
+        verdict, last = prompt.verdict, self._turns.get(thread.key)
+        client = client_of(entry.headers.get("user-agent"))
+        shared = outline.shared_size(last.sent, prompt.text) if last else 0
+        if verdict.kind == "break" and last:
+            shared = min(last.sent.size, outline.size) - verdict.lost_bytes
+        elif verdict.kind == "append" and last and not prompt.previous_response_id:
+            shared = min(last.sent.size, outline.size)
+        row = Row(
+            line=entry.line,
+            verdict=verdict.kind,
+            cause=verdict.cause,
+            at=verdict.at,
+            detail=verdict.detail,
+            prompt_tokens=self._tokens(outline.size),
+            lost_tokens=self._tokens(verdict.lost_bytes),
+            computed_tokens=self._tokens(outline.size - shared),
+            previous_line=last.line if last else None,
+            session=prompt.session_id and prompt.session_id[:_LONGEST_NAME],
+            thread=f"{thread.key:016x}",
+            model=prompt.model[:_LONGEST_NAME],
+            client=str(client),
+        )
+        if verdict.cause:
+            found = remedy(verdict.cause, verdict.detail, client)
+            row.what, row.remedy, row.repair_rule, row.setting = found
+            row.diff = excerpt(last.body, entry.body, verdict) if last else []
+        repaired = self._repair(entry, (prompt, fields), thread)
+        shown = repaired.outline if repaired else outline
+        if repaired or (last and last.shown != last.sent and verdict.kind != "side"):
+            row.repair = self._outcome(entry, repaired, outline, last)
+        if thread.last_turn is outline:
+            self._keep(thread.key, _Turn(entry.line, entry.body, outline, shown))
+        return self._hindsight.add(row, thread, outline, closeup)
+
+    def finish(self) -> list[Row]:
+        return self._hindsight.finish()
+
+    def _tokens(self, size: int) -> int:
+        return round(size / self._bytes_per_token)
+
+    def _repair(
+        self, entry: Entry, read: tuple[Prompt, Body | None], thread: Thread
+    ) -> Repaired | None:
+        path, headers, tenant, model = entry.path, entry.headers, entry.tenant, read[0].model
+        request = Request(path, entry.body, headers, tenant, model, thread.key, read=read)
+        repaired = self._repairer.repair(request)
+        size = repaired.outline.size if repaired else thread.sent.size
+        self._repairer.answered(tenant, thread.key, self._tokens(size))
+        return repaired
+
+    def _outcome(
+        self, entry: Entry, repaired: Repaired | None, sent: Outline, last: _Turn | None
+    ) -> Repair:
+        if repaired is None:
+            lost = diagnosis.compare(last.shown, sent).lost_bytes if last else 0
+            return Repair((), (), self._tokens(lost), 0, "")
+        shown, lost = repaired.outline, 0
+        if last and repaired.mended:
+            new = size_of(sent.messages[len(last.sent.messages) :])
+            lost = max(0, shown.size - shown.shared_size(last.shown) - new)
+        added = self._tokens(shown.size - sent.size)
+        changes = diff(entry.body, repaired.body)
+        return Repair(repaired.rules, repaired.mended, self._tokens(lost), added, changes)
+
+    def _keep(self, key: int, turn: _Turn) -> None:
+        if old := self._turns.pop(key, None):
+            self._weight -= old.weight
+        self._turns[key] = turn
+        self._weight += turn.weight
+        while self._weight > _KEPT_MIB << 20 and len(self._turns) > 1:
+            self._weight -= self._turns.popitem(last=False)[1].weight
