@@ -96,7 +96,12 @@ class _Models(Struct):
 class _Agent(Struct):
     namespace: str | None = None
     problem: str | None = None
-    pool_up: bool = True
+    pool_failures: dict[str, int] = {}
+
+    @property
+    def unanswered_calls(self) -> int:
+        reasons = ("unavailable", "unauthenticated", "deadline", "index", "store")
+        return sum(self.pool_failures.get(reason, 0) for reason in reasons)
 
 
 class _Health(Struct):
@@ -165,8 +170,11 @@ class Doctor:
         answer = await self._get(node, "/metrics")
         return answer.body.decode(errors="replace") if answer.status == 200 else ""
 
+    async def _agent(self, node: Node) -> _Agent | None:
+        return _decode(await self._get(node, "/health"), _Health).kvhome
+
     async def _examine_engine(self, node: Node, models: list[_Model], report: NodeReport) -> None:
-        before = await self._metrics(node)
+        before, agent_before = await self._metrics(node), await self._agent(node)
         owner = _OWNERS.get(models[0].owned_by or "") if models else None
         report.engine = owner or engines.engine_of(before)
         names = [model.id for model in models]
@@ -191,7 +199,7 @@ class Doctor:
             _check_cache(report, usage, caching, reporting)
         after = await self._metrics(node)
         _check_metrics(report, after)
-        _check_pool(report, after, _decode(await self._get(node, "/health"), _Health).kvhome)
+        _check_pool(report, after, agent_before, agent_before and await self._agent(node))
 
     async def _repeat(self, node: Node, model: str | None, words: int) -> Usage | Answer | None:
         """The usage of a prompt's second sending, or the answer that refused its first."""
@@ -260,12 +268,18 @@ def _check_metrics(report: NodeReport, metrics: str) -> None:
         report.add(_METRICS, "missing", "/metrics shows no load of vLLM, SGLang or llama.cpp")
 
 
-def _check_pool(report: NodeReport, metrics: str, agent: _Agent | None) -> None:
-    member = agent or engines.read_adapter(metrics)
+def _check_pool(
+    report: NodeReport, metrics: str, earlier: _Agent | None, agent: _Agent | None
+) -> None:
+    """`earlier` is what a llama.cpp server's agent said before the prompts."""
+    member = engines.read_adapter(metrics)
+    if earlier and agent:
+        answered = agent.unanswered_calls <= earlier.unanswered_calls
+        member = engines.AdapterReport(agent.namespace or "", pool_up=answered)
     if agent and not agent.namespace:
         report.add(_POOL, "missing", agent.problem or "the agent serves without the pool")
     elif member:
-        report.namespace = _printable(member.namespace or "")
+        report.namespace = _printable(member.namespace)
         if member.pool_up:
             report.add(_POOL, "ok", f"namespace {report.namespace}")
         else:
@@ -279,7 +293,7 @@ def _check_pool(report: NodeReport, metrics: str, agent: _Agent | None) -> None:
 
 def _splits(reports: list[NodeReport]) -> list[Split]:
     by_model: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for report in reports:
+    for report in sorted(reports, key=lambda report: report.name):
         outside = any(check.name == _POOL and check.state == "off" for check in report.checks)
         if report.namespace or outside:
             by_model[report.model or ""][report.namespace or ""].append(report.name)

@@ -14,7 +14,7 @@ from kvpool.adapter import names
 from kvpool.adapter.options import Options
 from kvpool.client import PoolClient
 from kvpool.errors import PoolError
-from kvpool.types import Namespace
+from kvpool.types import Buffer, Namespace
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -22,20 +22,20 @@ Series = tuple[str, tuple[str, ...]]
 """A metric's name and label values."""
 
 WINDOW_BYTES = 32 << 20
-"""The most that one call to the pool moves, which bounds the memory outside the engine's cache."""
+"""The most that one call to the pool saves, which bounds what is copied out of an engine's cache."""
+_LOADS_AT_ONCE = 8
 _WINDOWS_AT_ONCE = 4
 _SHUN_S = 5.0
 
 
 class Link:
     def __init__(self, options: Options) -> None:
-        """Raises PoolError for a wrong address or token. A pool that is down is only logged."""
+        """Raises PoolError for a wrong address, token or store. A pool that is down is only logged."""
         token = os.environ.get("KVHOME_POOL_TOKEN")
         self.options = options
-        self.pool_up = True
         # Look-ups have their own client, so that its failures say whether the pool answers.
         self._asker, self._mover = PoolClient(options.pool, token), PoolClient(options.pool, token)
-        self._loading = asyncio.Semaphore(_WINDOWS_AT_ONCE)
+        self._loading = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._saving = asyncio.Semaphore(_WINDOWS_AT_ONCE)
         self._shunned_until = 0.0
         self._lock = threading.Lock()
@@ -44,10 +44,12 @@ class Link:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever, name="kvhome", daemon=True)
         self._thread.start()
-        self.pool_up = self.run(self._asker.stats(3.0)).result() is not None
-        if self._asker.failures["unauthenticated"]:
+        try:
+            self.pool_up = self.run(self._mover.check()).result()
+        except PoolError:
             self.close()
-            raise PoolError(f"the pool at {options.pool} refuses the token in KVHOME_POOL_TOKEN")
+            raise
+        self.run(self._asker.stats())  # Connects, so that the first look-up need not.
 
     @property
     def hanging(self) -> bool:
@@ -95,36 +97,30 @@ class Link:
         namespace: Namespace,
         keys: Sequence[bytes],
         start: int,
-        put: Callable[[int, bytes], None],
+        put: Callable[[int, Buffer], None],
         *,
-        block_bytes: int,
         tokens_per_block: int,
         deadline_s: float,
     ) -> int:
-        """Hands `put` each verified block of `keys[start:]`, and returns where it stopped.
+        """Lends `put` each verified block of `keys[start:]`, and returns where it stopped.
 
         Only `put` touches the engine's memory, so nothing is written there after a deadline.
         """
         began, at = time.monotonic(), start
-        while at < len(keys):
-            end = min(len(keys), at + max(1, WINDOW_BYTES // block_bytes))
-            if not await self._enter(self._loading, began + deadline_s):
-                break
+
+        def take(block: Buffer) -> None:
+            nonlocal at
+            put(at, block)
+            at += 1
+
+        if await self._enter(self._loading, began + deadline_s):
             try:
                 left_s = began + deadline_s - time.monotonic()
-                blocks = await self._mover.load_blocks(
-                    namespace, keys[:end], start=at, deadline_s=left_s
+                await self._mover.stream_blocks(
+                    namespace, keys, take, start=start, deadline_s=left_s
                 )
             finally:
                 self._loading.release()
-            for block in blocks:
-                if len(block) != block_bytes:
-                    self.fail("wrong_size")
-                    break
-                put(at, block)
-                at += 1
-            if at < end:
-                break
         if at > start:
             self.count(names.LOADED_TOKENS, (at - start) * tokens_per_block)
             self.count(names.LOAD_SECONDS, time.monotonic() - began)
@@ -146,7 +142,7 @@ class Link:
         while await self._enter(self._saving, ends_at):
             end = min(len(keys), at + max(1, WINDOW_BYTES // block_bytes))
             try:
-                blocks: list[Any] = [get(index) for index in range(at, end)]
+                blocks = [get(index) for index in range(at, end)]
                 at = await self._mover.save_blocks(
                     namespace,
                     keys[:end],

@@ -21,7 +21,7 @@ from kvpool.errors import PoolError
 from kvpool.sglang import layout
 from kvpool.sglang.metrics import Metrics
 from kvpool.sglang.pages import Pages
-from kvpool.types import Namespace
+from kvpool.types import Buffer, Namespace
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class KvhomeStorage(HiCacheStorage):
         host = self.mem_pool_host
         starts = host_indices[:: host.page_size].tolist()
 
-        def put(place: int, page: memoryview) -> None:
+        def put(place: int, page: Buffer) -> None:
             # torch warns of a buffer that it may not write to.
             data = torch.frombuffer(bytearray(page), dtype=torch.uint8)
             host.set_from_flat_data_page(starts[place], data.view(host.dtype))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from kvpool.adapter.link import Link
-from kvpool.types import Namespace
+from kvpool.types import Buffer, Namespace
 
 log = logging.getLogger(__name__)
 
@@ -15,12 +15,8 @@ _QUIET_S = 1.0
 """SGLang does not show its queue of saves, so one counts as pending this long after the last."""
 
 
-class _OtherPage(Exception):
-    """The pool has handed over a page that was not asked for."""
-
-
 class Pages:
-    """A stored page begins with its key, since SGLang's calls do not say where in a chain it is."""
+    """Reads name only their own pages: the chain that SGLang passes with them has holes."""
 
     def __init__(
         self, link: Link, namespace: Namespace, shard: bytes, page_bytes: int, page_tokens: int
@@ -42,33 +38,17 @@ class Pages:
             return 0
         return self._wait(lambda: self.link.lookup(self.namespace, self._keys(hashes)))
 
-    def load(self, hashes: Sequence[str], put: Callable[[int, memoryview], None]) -> int:
-        """Hands `put` each verified page and its place in `hashes`, and returns how many."""
+    def load(self, hashes: Sequence[str], put: Callable[[int, Buffer], None]) -> int:
+        """Lends `put` each verified page and its place in `hashes`, and returns how many."""
         if not hashes or self.retired.is_set():
             return 0
-        arrived = 0
-
-        async def load() -> int:
-            keys = self._keys(hashes)
-
-            def check(place: int, block: bytes) -> None:
-                nonlocal arrived
-                if not block.startswith(keys[place]):
-                    raise _OtherPage
-                put(place, memoryview(block)[len(keys[place]) :])
-                arrived += 1
-
-            return await self.link.load(
-                self.namespace,
-                keys,
-                0,
-                check,
-                block_bytes=len(keys[0]) + self._page_bytes,
+        arrived = self._wait(
+            lambda: self.link.load(
+                *(self.namespace, self._keys(hashes), 0, put),
                 tokens_per_block=self._page_tokens,
                 deadline_s=self.link.options.load_deadline_s,
             )
-
-        self._wait(load)
+        )
         if arrived < len(hashes):
             self.link.fail("short_load")
         return arrived
@@ -86,14 +66,11 @@ class Pages:
             return 0
         parents = before[-1:]
 
-        async def save() -> int:
-            keys = self._keys([*parents, *hashes])
-            return await self.link.save(
-                self.namespace,
-                keys,
-                len(parents),
-                lambda place: memoryview(keys[place] + get(place - len(parents))),
-                block_bytes=len(keys[0]) + self._page_bytes,
+        def save() -> Coroutine[Any, Any, int]:
+            return self.link.save(
+                *(self.namespace, self._keys([*parents, *hashes]), len(parents)),
+                lambda place: get(place - len(parents)),
+                block_bytes=self._page_bytes,
                 tokens_per_block=self._page_tokens,
             )
 
@@ -112,8 +89,6 @@ class Pages:
         """Whatever goes wrong is a miss."""
         try:
             return self.link.run(work()).result()
-        except _OtherPage:
-            self.link.fail("wrong_page")
         except Exception:
             log.exception("a request goes without the pool")
             self.link.fail("internal")

@@ -40,6 +40,8 @@ class KvhomeConnector(OffloadingConnector):
         extra = _with_tier(vllm_config)
         options = read_options(extra)
         layout.check(vllm_config, kv_cache_config)
+        # vLLM's default fails a request whose copy to the device has failed.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         super().__init__(vllm_config, role, kv_cache_config)
         self._reuse: dict[str, _Reuse] = {}
         self._prefilling: dict[str, tuple[Any, int, float]] = {}

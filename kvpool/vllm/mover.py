@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from kvpool.adapter.link import Link
 from kvpool.errors import PoolError
-from kvpool.types import Namespace
+from kvpool.types import Buffer, Namespace
 from kvpool.vllm import lora as loras
 from kvpool.vllm.pace import Pace
 
@@ -156,7 +156,7 @@ class Mover:
     async def _load(self, job: int, chain: Chain, wanted: dict[int, int]) -> None:
         began, arrived = time.monotonic(), list[int]()
 
-        def put(place: int, block: bytes) -> None:
+        def put(place: int, block: Buffer) -> None:
             self._slot(wanted[place])[:] = block
             arrived.append(place)
 
@@ -167,7 +167,6 @@ class Mover:
                     chain.keys[:end],
                     start,
                     put,
-                    block_bytes=self._chunk_bytes,
                     tokens_per_block=self.tokens_per_chunk,
                     deadline_s=self._time_left_s(chain),
                 )

@@ -1,0 +1,74 @@
+"""Checks the pool's adapter on real vLLM servers, and exits with 1 if a target is missed."""
+
+import json
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from loadtest.options import HELP
+
+_TRIALS = ("move", "cut", "saving")
+
+
+@click.command(
+    help=__doc__,
+    context_settings=HELP,
+    epilog="Example: python -m loadtest.vllm --python vllm-env/bin/python move",
+)
+@click.argument("trials", nargs=-1, type=click.Choice(_TRIALS))
+@click.option("--python", required=True, help="That of an environment with vLLM and kvhome.")
+@click.option("--model", help="A name or a folder.  [default: SmolLM2-135M-Instruct]")
+@click.option("--tokens", type=click.IntRange(500, 3500), default=2000, help="A prompt's length.")
+@click.option("--sessions", type=click.IntRange(1, 8), default=5, help="Sessions in a trial.")
+@click.option("--logs", type=click.Path(file_okay=False, path_type=Path), help="Keep logs here.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def main(
+    trials: tuple[str, ...],
+    python: str,
+    model: str | None,
+    tokens: int,
+    sessions: int,
+    logs: Path | None,
+    as_json: bool,
+) -> None:
+    try:
+        from loadtest.vllm import trials as run
+    except ImportError as error:
+        raise click.ClickException(f"{error}; run: pip install '.[bench]'") from None
+    from loadtest.vllm.cluster import MODEL, Cluster, Failed
+
+    if not shutil.which(python):
+        raise click.ClickException(f"{python} is not a program")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
+    findings = []
+    for trial in trials or _TRIALS:
+        with tempfile.TemporaryDirectory() as directory:
+            try:
+                with Cluster(Path(directory), python, model or MODEL) as cluster:
+                    if trial == "move":
+                        found = run.move(cluster, tokens, sessions)
+                    elif trial == "cut":
+                        found = run.cut(cluster, tokens)
+                    else:
+                        found = run.saving(cluster, sessions)
+            except (Failed, OSError) as error:
+                raise click.ClickException(f"{trial}: {error}") from None
+            finally:
+                if logs:
+                    skipped = shutil.ignore_patterns("pool")
+                    shutil.copytree(directory, logs, ignore=skipped, dirs_exist_ok=True)
+        findings += found
+        for what, measured, target, met in () if as_json else found:
+            verdict = f"  [{'met' if met else 'MISSED'}: {target}]" if target else ""
+            click.echo(f"{what:35}{measured}{verdict}")
+    if as_json:
+        click.echo(json.dumps([finding._asdict() for finding in findings], indent=2))
+    sys.exit(not all(finding.met for finding in findings))
+
+
+if __name__ == "__main__":
+    main()

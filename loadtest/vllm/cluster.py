@@ -1,0 +1,208 @@
+"""Starts vLLM servers, a pool and a gateway as real processes on loopback."""
+
+import contextlib
+import json
+import os
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from router import engines
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KVHOME = [sys.executable, "-m", "kvhome"]
+WAIT_S = 600
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Some builds' `vllm` command does not start, since their package has another name.
+_SERVE = ["-m", "vllm.entrypoints.launchers.api_server.entry"]
+_FLAGS = shlex.split(
+    "--served-model-name model --host 127.0.0.1 --enforce-eager --max-model-len 4096 "
+    "--block-size 32 "
+    "--enable-prompt-tokens-details --gpu-memory-utilization 0.1 --kv-cache-memory-bytes 1073741824"
+)
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
+# Several servers share the cores, and threads that spin would blur every timing.
+_ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+
+
+class Failed(Exception):
+    """A program did not start, or did not do what it was asked."""
+
+
+class Reply(NamedTuple):
+    text: str
+    first_token_s: float
+    whole_s: float
+    prompt_tokens: int
+    recomputed: int
+    node: str
+
+
+def get(url: str) -> str:
+    with _DIRECT.open(url, timeout=WAIT_S) as reply:
+        return str(reply.read().decode())
+
+
+def chat(url: str, messages: Sequence[Mapping[str, str]], session: str, **fields: Any) -> Reply:
+    body = {"model": "model", "messages": messages, "temperature": 0, "max_tokens": 24, **fields}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    headers = {"content-type": "application/json", "x-session-id": session}
+    request = urllib.request.Request(
+        url + "/v1/chat/completions", json.dumps(body).encode(), headers
+    )
+    text, first_token_s, usage, began = "", 0.0, None, time.perf_counter()
+    with _DIRECT.open(request, timeout=WAIT_S) as reply:
+        for line in reply:
+            event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+            usage = event.get("usage") or usage
+            for choice in event.get("choices", []):
+                text += choice["delta"].get("content") or ""
+                first_token_s = first_token_s or time.perf_counter() - began
+    if usage is None:
+        raise Failed(f"the reply from {url} was cut short")
+    prompt, whole_s = usage["prompt_tokens"], time.perf_counter() - began
+    cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+    node = reply.headers.get("x-kvhome-node", "")
+    return Reply(text, first_token_s, whole_s, prompt, prompt - cached, node)
+
+
+@dataclass
+class Program:
+    """The leader of a process group, since vLLM's engine and workers are its children."""
+
+    popen: subprocess.Popen[bytes]
+    port: int
+    log: Path
+    killed: bool = False
+
+    @property
+    def address(self) -> str:
+        return f"127.0.0.1:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}"
+
+    def kill(self) -> None:
+        if not self.killed:
+            self.killed = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+            self.popen.wait()
+
+    def ready(self, url: str | None = None) -> Self:
+        """Waits until the URL answers, or without one until the port is open."""
+        give_up = time.monotonic() + WAIT_S
+        while self.popen.poll() is None and time.monotonic() < give_up:
+            with contextlib.suppress(OSError):
+                get(url) if url else socket.create_connection(("127.0.0.1", self.port)).close()
+                return self
+            time.sleep(0.2)
+        errors = [line for line in self.log.read_text().splitlines() if "Error" in line]
+        ours = [line for line in errors if "PoolError" in line]
+        raise Failed(f"{self.log.stem} did not start: {(ours or errors or ['no error'])[-1]}")
+
+
+class Engine(Program):
+    def healthy(self) -> Self:
+        return self.ready().ready(self.url + "/health")
+
+    def metric(self, name: str, **labels: str) -> float:
+        found = engines.samples(get(self.url + "/metrics"), name)
+        return sum(value for has, value in found if labels.items() <= has.items())
+
+    def saved(self) -> engines.AdapterReport:
+        """Waits until no save is pending."""
+        give_up = time.monotonic() + WAIT_S
+        while time.monotonic() < give_up:
+            report = engines.read_adapter(get(self.url + "/metrics"))
+            if report and not report.pending_saves:
+                return report
+            time.sleep(0.1)
+        raise Failed(f"{self.address} does not finish its saves")
+
+
+class Cluster(contextlib.ExitStack):
+    """Kills all that it started when the `with` block ends."""
+
+    def __init__(self, directory: Path, python: str, model: str = MODEL) -> None:
+        """`python` is that of an environment with vLLM and kvhome."""
+        super().__init__()
+        self.directory, self._python, self._model = directory, python, model
+
+    def _start(
+        self, name: str, command: Sequence[object], port: int = 0, **variables: str
+    ) -> tuple[subprocess.Popen[bytes], int, Path]:
+        port = port or _free_port()
+        log = self.directory / f"{name}-{port}.log"
+        with log.open("ab") as file:
+            popen = subprocess.Popen(
+                [*map(str, command), "--port", str(port)],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=_ONE_THREAD | os.environ | _QUIET | variables,
+                start_new_session=True,
+            )
+        return popen, port, log
+
+    def pool(self, port: int = 0) -> Program:
+        command = [*KVHOME, "pool", "--dir", self.directory / "pool"]
+        pool = Program(*self._start("pool", command, port))
+        self.callback(pool.kill)
+        return pool.ready()
+
+    def engine(
+        self,
+        pool: Program | None,
+        *flags: str,
+        module: str = "kvpool.vllm.connector",
+        **variables: str,
+    ) -> Engine:
+        """Does not wait for it. Without a pool, it runs without the adapter."""
+        command = [self._python, *_SERVE, "--model", self._model, *_FLAGS, *flags]
+        if pool:
+            name = secrets.token_hex(8)
+            config = {
+                "kv_connector": "KvhomeConnector",
+                "kv_connector_module_path": module,
+                "kv_role": "kv_both",
+                "engine_id": name,
+                "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 29},
+            }
+            command += ["--kv-transfer-config", json.dumps(config)]
+            self.callback(_remove_host_cache, name)
+            variables["KVHOME_POOL"] = pool.address
+        engine = Engine(*self._start("vllm", command, 0, **variables))
+        self.callback(engine.kill)
+        return engine
+
+    def gateway(self, nodes: Sequence[Engine], pool: Program) -> tuple[str, str]:
+        """The URLs of its data port and its admin port."""
+        admin_port = _free_port()
+        command = [*KVHOME, "serve", "--pool", pool.address, "--admin-port", str(admin_port)]
+        command += [word for node in nodes for word in ("--node", node.url)]
+        gateway = Program(*self._start("gateway", command))
+        self.callback(gateway.kill)
+        return gateway.ready().url, f"http://127.0.0.1:{admin_port}"
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return int(trial.getsockname()[1])
+
+
+def _remove_host_cache(engine_id: str) -> None:
+    """vLLM leaves it behind when killed."""
+    for file in Path("/dev/shm").glob(f"vllm_offload_{engine_id}*.mmap"):
+        file.unlink(missing_ok=True)

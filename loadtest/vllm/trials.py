@@ -1,0 +1,212 @@
+"""What is measured on real vLLM: a move, a store killed in mid-load, and the price of saving."""
+
+import json
+import random
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
+
+from kvpool.adapter import names
+from loadtest.vllm.cluster import KVHOME, WAIT_S, Cluster, Engine, Failed, Program, Reply, chat, get
+
+_NOUNS = ["mill", "river", "bridge", "barge", "market", "farm", "orchard", "forge", "harbour"]
+_TOKENS_PER_NOTE = 8.4
+_CUT_AFTER_BYTES = 4 << 20
+_CUT_ATTEMPTS = 4
+
+Messages = list[dict[str, str]]
+
+
+class Finding(NamedTuple):
+    what: str
+    measured: str
+    target: str = ""
+    met: bool = True
+
+
+def notes(tokens: int, seed: object) -> Messages:
+    pick = random.Random(str(seed)).choice
+    count = round(tokens / _TOKENS_PER_NOTE)
+    lines = [f"The {pick(_NOUNS)} is north of the {pick(_NOUNS)}." for _ in range(count)]
+    text = f"Survey {seed}. {' '.join(lines)} What do these notes describe?"
+    return [{"role": "user", "content": text}]
+
+
+def _and_then(messages: Messages, reply: Reply, question: str) -> Messages:
+    answer = {"role": "assistant", "content": reply.text}
+    return [*messages, answer, {"role": "user", "content": question}]
+
+
+def move(cluster: Cluster, tokens: int, sessions: int) -> list[Finding]:
+    """A session's third turn runs on another node, and at home on a server with no adapter."""
+    pool = cluster.pool()
+    starting = [cluster.engine(pool), cluster.engine(pool), cluster.engine(None)]
+    home, other, plain = (node.healthy() for node in starting)
+    gateway, admin = cluster.gateway([home, other], pool)
+    for node in starting:
+        chat(node.url, notes(300, node.port), "warm")
+    _operate(admin, "drain", other.url)
+    turns, cold, at_home, moved = [], [], [], []
+    for n in range(sessions):
+        messages = notes(tokens, n)
+        for question in ("What is north of the mill?", "And of the river?"):
+            chat(gateway, messages, f"move-{n}")
+            reply = chat(plain.url, messages, f"move-{n}")
+            if len(messages) == 1:
+                cold.append(reply)
+            messages = _and_then(messages, reply, question)
+        turns.append(messages)
+    _operate(admin, "undrain", other.url)
+    drained = _operate(admin, "drain", home.url)
+    home.kill()
+    for n, messages in enumerate(turns):
+        at_home.append(chat(plain.url, messages, f"move-{n}"))
+        moved.append(chat(gateway, messages, f"move-{n}"))
+
+    def first_token_s(replies: list[Reply]) -> float:
+        return statistics.median(reply.first_token_s for reply in replies)
+
+    prompt, recomputed = sum(r.prompt_tokens for r in moved), sum(r.recomputed for r in moved)
+    same = sum(a.text == b.text != "" for a, b in zip(at_home, moved, strict=True))
+    ratio = first_token_s(moved) / first_token_s(at_home)
+    loaded, booked = other.saved().pool_tokens, _booked_from_pool(admin)
+    times = f"{first_token_s(moved):.3f} s / {first_token_s(at_home):.3f} s = {ratio:.2f}"
+    return [
+        Finding(
+            "drained into the pool",
+            f"{drained['pooled']} of {sessions} sessions",
+            "all",
+            drained["pooled"] == sessions,
+        ),
+        Finding(
+            "recomputed after the move",
+            f"{recomputed} of {prompt} tokens = {recomputed / prompt:.1%}",
+            "under 5%",
+            recomputed < 0.05 * prompt,
+        ),
+        Finding("same text as at home", f"{same} of {sessions}", "all", same == sessions),
+        Finding("first token, moved / at home", times, "1.5 or less", ratio <= 1.5),
+        Finding("of it, reading the pool", f"{other.saved().load_seconds / sessions:.3f} s"),
+        Finding("first token, cold", f"{first_token_s(cold):.3f} s"),
+        Finding(
+            "`pool` in the ledger",
+            f"{booked} tokens",
+            f"the adapter's {loaded}",
+            booked == loaded > 0,
+        ),
+    ]
+
+
+def cut(cluster: Cluster, tokens: int) -> list[Finding]:
+    """Kills the pool, which is also the store, once it has sent a few megabytes of a load."""
+    pool = cluster.pool()
+    writer, reader = (node.healthy() for node in [cluster.engine(pool), cluster.engine(pool)])
+    for attempt in range(_CUT_ATTEMPTS):
+        messages = notes(tokens, f"cut {attempt}")
+        expected = chat(writer.url, messages, "cut")
+        writer.saved()
+        short = reader.metric(names.FAILURES, reason="short_load")
+        with ThreadPoolExecutor(1) as thread:
+            sent = _bytes_read(pool)
+            asking = thread.submit(chat, reader.url, messages, "cut")
+            while not asking.done() and _bytes_read(pool) < sent + _CUT_AFTER_BYTES:
+                time.sleep(0.001)
+            pool.kill()
+            reply = asking.result()
+        reader.saved()
+        pool = cluster.pool(pool.port)
+        time.sleep(1)  # For the adapters to reconnect.
+        if reader.metric(names.FAILURES, reason="short_load") > short:
+            break
+    else:
+        raise Failed("each load had ended before the kill reached the store")
+    messages = notes(tokens, "mended")
+    chat(writer.url, messages, "mended")
+    writer.saved()
+    after = chat(reader.url, messages, "mended")
+    loaded = reply.prompt_tokens - reply.recomputed
+    same = reply.text == expected.text != ""
+    return [
+        Finding(
+            "store killed in mid-load",
+            f"{loaded} tokens loaded, {reply.recomputed} recomputed, "
+            f"{'same' if same else 'other'} text",
+            "same text",
+            same,
+        ),
+        Finding(
+            "after its restart",
+            f"{after.recomputed} of {after.prompt_tokens} recomputed",
+            "under 10%",
+            after.recomputed < 0.1 * after.prompt_tokens,
+        ),
+    ]
+
+
+def saving(cluster: Cluster, sessions: int) -> list[Finding]:
+    """The same agent-like turns on a plain server and on one that saves, in alternating order."""
+    pool = cluster.pool()
+    plain, saver = (node.healthy() for node in [cluster.engine(None), cluster.engine(pool)])
+    pairs: list[dict[int, Reply]] = []
+    cpu_s = {plain.port: 0.0, saver.port: 0.0}
+    pool_s = -_cpu_s(pool)
+    for n in range(sessions):
+        messages: Messages = []
+        for turn in range(6):
+            messages = [*messages, *notes(370, f"{n}.{turn}")]
+            pair = {}
+            for node in (plain, saver) if (n + turn) % 2 else (saver, plain):
+                before = _cpu_s(node)
+                pair[node.port] = chat(node.url, messages, "saving", ignore_eos=True)
+                _rest(node, node is saver)
+                cpu_s[node.port] += (_cpu_s(node) - before) * bool(n or turn)
+            messages.append({"role": "assistant", "content": pair[plain.port].text})
+            pairs.append(pair)
+    pool_s += _cpu_s(pool)
+    ratios = [pair[saver.port].whole_s / pair[plain.port].whole_s for pair in pairs[1:]]
+    low, ratio, high = statistics.quantiles(ratios)
+    cpu = cpu_s[saver.port] / cpu_s[plain.port]
+    written = saver.metric("vllm:kv_offload_tiering_write_bytes_total")
+    return [
+        Finding(
+            "turn time, saving / plain",
+            f"{ratio:.3f} (quartiles {low:.3f} to {high:.3f}, {len(ratios)} pairs)",
+            "under 1.05",
+            ratio < 1.05,
+        ),
+        Finding("engine's CPU time, saving / plain", f"{cpu:.3f}"),
+        Finding("pool's CPU time / plain engine's", f"{pool_s / cpu_s[plain.port]:.3f}"),
+        Finding("saved meanwhile", f"{written / 1e6:.0f} MB", "above 0", written > 0),
+    ]
+
+
+def _rest(node: Engine, saves: bool) -> None:
+    """Lets a turn's saves end, so that their CPU time counts. Both servers pay for a scrape."""
+    time.sleep(0.2)
+    node.saved() if saves else get(node.url + "/metrics")
+
+
+def _operate(admin: str, verb: str, node: str) -> dict[str, int]:
+    command = [*KVHOME, verb, node, "--admin", admin, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_S, check=False)
+    if done.returncode:
+        raise Failed(done.stderr)
+    return dict(json.loads(done.stdout))
+
+
+def _booked_from_pool(admin: str) -> int:
+    time.sleep(5)  # A turn is booked after its node's next scrape.
+    return int(json.loads(get(admin + "/api/ledger"))["tokens"]["pool"])
+
+
+def _bytes_read(program: Program) -> int:
+    return int(psutil.Process(program.popen.pid).io_counters().read_chars)
+
+
+def _cpu_s(program: Program) -> float:
+    leader = psutil.Process(program.popen.pid)
+    return sum(sum(each.cpu_times()[:2]) for each in [leader, *leader.children(recursive=True)])

@@ -1,0 +1,75 @@
+import contextlib
+import os
+import secrets
+import signal
+import sys
+import time
+
+import pytest
+
+from kvpool.adapter.link import Link
+from kvpool.adapter.options import Options
+from kvpool.types import Namespace
+from loadtest.vllm.cluster import Cluster
+
+
+def until(condition, timeout_s=20):
+    give_up = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+@contextlib.contextmanager
+def frozen(program):
+    program.popen.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        program.popen.send_signal(signal.SIGCONT)
+
+
+def engine_python(variable):
+    """Opt-in, in CI too: an engine takes minutes to install."""
+    return os.environ.get(variable) or pytest.skip(f"{variable} does not name the engine's Python")
+
+
+@pytest.fixture(scope="package")
+def pool(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("pool"), sys.executable) as cluster:
+        yield cluster.pool()
+
+
+@pytest.fixture
+def blobs(pool):
+    """Lists the files that the pool has gained during this test, oldest first."""
+
+    def every():
+        return {path for path in (pool.log.parent / "pool" / "blobs").rglob("*") if path.is_file()}
+
+    before = every()
+    return lambda: sorted(every() - before, key=lambda path: path.stat().st_mtime_ns)
+
+
+@pytest.fixture
+def space():
+    return Namespace(secrets.token_hex(8))
+
+
+@pytest.fixture
+def link(pool):
+    """Makes links. Their deadlines are long unless a test is about them."""
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            made = Link(Options(**{"pool": pool.address, "lookup_deadline_s": 20} | options))
+            stack.callback(made.close)
+            return made
+
+        yield make
+
+
+def failures(link):
+    counts = link.take_counts().items()
+    return {labels[0]: gain for (name, labels), gain in counts if name.endswith("failures_total")}

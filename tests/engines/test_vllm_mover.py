@@ -1,0 +1,227 @@
+"""The part of the vLLM adapter that talks to the pool, driven as vLLM's scheduler drives it."""
+
+import hashlib
+import itertools
+import random
+import time
+from dataclasses import replace
+
+import pytest
+
+from kvpool.adapter import link as link_module
+from kvpool.vllm import mover as mover_module
+from kvpool.vllm.lora import Lora
+from kvpool.vllm.mover import Chain, Mover
+from kvpool.vllm.pace import Pace
+from tests.engines.conftest import failures, frozen, until
+from tests.needs import free_port
+
+CHUNK, SLOTS = 1024, 64
+
+
+def keys(name, count, after=()):
+    return [*after, *(hashlib.sha256(f"{name} {n}".encode()).digest() for n in range(count))]
+
+
+def kv(key):
+    return random.Random(key).randbytes(CHUNK)
+
+
+class Server:
+    def __init__(self, link, space):
+        self.host = bytearray(CHUNK * SLOTS)
+        self.mover = Mover(link, memoryview(self.host), CHUNK, 16)
+        self.link, self.space, self.jobs, self.done = link, space, itertools.count(), {}
+
+    def begin(self, chain_keys, lora=None, tag="", **space):
+        chain = Chain(replace(self.space, **space), tag)
+        chain.extend(chain_keys)
+        self.mover.begin(chain, lora)
+        return chain
+
+    def hits(self, chain):
+        until(lambda: self.mover.find(chain, chain.keys[0]) != "wait")
+        return [key for key in chain.keys if self.mover.find(chain, key) == "hit"]
+
+    def offer(self, chain, start=0, end=None):
+        places = range(len(chain.keys))[start:end]
+        for place in places:
+            self.host[place * CHUNK : (place + 1) * CHUNK] = kv(chain.keys[place])
+        self.mover.save(job := next(self.jobs), chain, chain.keys[start:end], places)
+        return job
+
+    def outcome(self, job):
+        until(
+            lambda: self.done.update((o.job, o) for o in self.mover.outcomes()) or job in self.done
+        )
+        return self.done[job]
+
+    def end(self, chain):
+        self.mover.end(chain)
+        until(lambda: chain not in self.mover.open_chains)
+
+    def save(self, chain_keys, **options):
+        chain = self.begin(chain_keys, **options)
+        outcome = self.outcome(self.offer(chain))
+        self.end(chain)
+        return outcome
+
+    def fetch(self, chain, wanted):
+        """Into slots in reverse order. Returns the keys that arrived, having checked their bytes."""
+        slots = dict(zip(wanted, reversed(range(SLOTS)), strict=False))
+        self.mover.load(job := next(self.jobs), chain, wanted, slots.values())
+        outcome = self.outcome(job)
+        for key in outcome.moved_keys:
+            assert self.host[slots[key] * CHUNK :][:CHUNK] == kv(key)
+        assert outcome.success == (list(outcome.moved_keys) == wanted)
+        return list(outcome.moved_keys)
+
+    def load(self, chain_keys, **options):
+        chain = self.begin(chain_keys, **options)
+        arrived = self.fetch(chain, self.hits(chain))
+        self.end(chain)
+        return arrived
+
+
+@pytest.fixture
+def server(link, space):
+    return lambda **options: Server(link(**options), space)
+
+
+def test_another_server_loads_the_longest_stored_prefix(server, monkeypatch):
+    monkeypatch.setattr(link_module, "WINDOW_BYTES", 3 * CHUNK)
+    first = keys("a", 10)
+    assert server().save(first).success
+    assert server().load(keys("b", 5, after=first[:8])) == first[:8]
+
+
+def test_chunks_that_the_host_cache_lacks_are_loaded_around_those_it_has(server):
+    stored, reader = keys("a", 10), server()
+    reader.save(stored)
+    chain = reader.begin(stored)
+    wanted = [reader.hits(chain)[place] for place in (2, 3, 6, 9)]
+    assert reader.fetch(chain, wanted) == wanted
+
+
+def test_only_new_chunks_are_written_and_a_shared_prefix_once(server, blobs):
+    system, one, other = keys("system", 6), server(), server()
+    first = keys("a", 3, after=system)
+    one.save(first)
+    assert len(other.save(keys("b", 2, after=system)).moved_keys) == 2
+    assert len(one.save(keys("a again", 4, after=first)).moved_keys) == 4
+    assert sum(blob.stat().st_size for blob in blobs()) == (6 + 3 + 2 + 4) * CHUNK
+
+
+def test_a_tail_offered_before_its_head_is_saved_with_it(server):
+    writer, chain_keys = server(), keys("a", 8)
+    chain = writer.begin(chain_keys)
+    tail, head = writer.offer(chain, 5), writer.offer(chain, 0, 5)
+    assert writer.outcome(tail).success and writer.outcome(head).success
+    assert writer.load(chain_keys) == chain_keys
+
+
+def test_a_tail_whose_head_never_comes_gives_its_slots_back(server, monkeypatch):
+    monkeypatch.setattr(mover_module, "_GAP_WAIT_S", 0.05)
+    writer = server()
+    assert not writer.outcome(writer.offer(writer.begin(keys("a", 8)), 5)).success
+    assert failures(writer.link) == {"gap": 1}
+
+
+def test_the_gateway_finds_a_chain_by_its_tag_even_if_nothing_was_new(server, space):
+    writer = server()
+    writer.save(keys("a", 4), tag="first" + space.engine)
+    writer.save(keys("a", 3), tag="second" + space.engine)
+    found = writer.link.run(writer.link._asker.locate("second" + space.engine, 20)).result()
+    assert [(at.namespace, at.tokens) for at in found] == [(space.engine, 48)]
+
+
+def test_salts_and_lora_weights_keep_kv_apart(server, tmp_path):
+    def lora(number, folder, weights):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "adapter_config.json").write_text("{}")
+        (tmp_path / folder / "adapter_model.safetensors").write_bytes(weights)
+        return Lora(number, str(tmp_path / folder))
+
+    node, chain, tuned = server(), keys("a", 3), lora(1, "a", b"one")
+    node.save(chain, salt="tenant", lora=tuned)
+    assert node.load(chain, salt="tenant", lora=lora(2, "copy", b"one")) == chain
+    assert node.load(chain, salt="tenant", lora=lora(3, "b", b"two")) == []
+    assert node.load(chain, salt="other", lora=tuned) == []
+    assert node.load(chain, salt="tenant") == []
+    # The engine still runs the weights that it read before they were overwritten.
+    assert not node.save(chain, salt="tenant", lora=lora(1, "a", b"other")).success
+    assert failures(node.link) == {"unknown_lora": 1}
+
+
+def test_damage_ends_the_load_there_and_the_recomputed_rest_mends_it(server, blobs):
+    node, chain_keys = server(), keys("a", 6)
+    node.save(chain_keys)
+    [victim] = [blob for blob in blobs() if blob.read_bytes() == kv(chain_keys[4])]
+    victim.write_bytes(bytes(CHUNK))
+    chain = node.begin(chain_keys)
+    assert node.fetch(chain, node.hits(chain)) == chain_keys[:4]
+    assert node.hits(chain) == []
+    assert failures(node.link) == {"damaged": 1, "short_load": 1}
+    assert node.outcome(node.offer(chain)).success
+    assert node.load(chain_keys) == chain_keys
+
+
+def test_a_pool_that_is_down_is_a_counted_miss(server):
+    node = server(pool=f"127.0.0.1:{free_port()}")
+    assert not node.link.pool_up
+    assert node.load(keys("a", 3)) == []
+    assert not node.save(keys("a", 3)).success
+    assert set(failures(node.link)) == {"unavailable"}
+
+
+def test_a_hung_pool_delays_one_request_and_then_none(server, pool):
+    node = server(lookup_deadline_s=0.2)
+    with frozen(pool):
+        assert node.hits(node.begin(keys("a", 3))) == []
+        until(lambda: node.link.hanging)
+        second = node.begin(keys("b", 3))
+        assert node.mover.find(second, second.keys[0]) == "miss"
+    assert failures(node.link)["deadline"] >= 1
+
+
+def test_nothing_is_written_to_a_slot_after_a_missed_deadline(server, pool):
+    server().save(keys("a", 3))
+    node = server(load_deadline_s=1)
+    chain = node.begin(keys("a", 3))
+    until(lambda: chain.stored)
+    hits = node.hits(chain)
+    with frozen(pool):
+        assert node.fetch(chain, hits) == [] != hits
+    time.sleep(0.3)
+    assert not any(node.host)
+    assert failures(node.link) == {"deadline": 1, "short_load": 1}
+
+
+def test_saves_past_the_limit_are_dropped_and_counted(server, pool):
+    node = server(pending_save_bytes=5 * CHUNK)
+    with frozen(pool):
+        first, second = (node.offer(node.begin(keys(name, 4))) for name in "ab")
+        assert not node.outcome(second).success
+    assert node.outcome(first).success
+    assert failures(node.link) == {"saves_full": 1}
+    assert node.save(keys("c", 5)).success
+
+
+def test_a_drain_waits_for_every_job(server):
+    node = server()
+    jobs = {node.offer(node.begin(keys(name, 4))) for name in "abc"}
+    node.mover.drain()
+    assert {outcome.job for outcome in node.mover.outcomes()} == jobs
+
+
+def test_a_pool_slower_than_recomputing_is_skipped_but_tried_now_and_then():
+    now = 0
+    pace = Pace(lambda: now)
+    for _ in range(3):
+        assert pace.worth_loading() and pace.deadline_s(4000, 10) == 10
+        pace.loading.observe(1000, 2)
+        pace.computing.observe(1000, 0.5)
+    assert not pace.worth_loading()
+    assert [pace.deadline_s(tokens, 10) for tokens in (100, 4000, 100_000)] == [1, 2, 10]
+    now = 31
+    assert [pace.worth_loading(), pace.worth_loading()] == [True, False]

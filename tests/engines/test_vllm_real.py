@@ -1,0 +1,94 @@
+"""Ranks, LoRA adapters, salts and refusals on real vLLM servers. See docs/vllm.md."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from loadtest.vllm.cluster import MODEL, Cluster, Failed, chat
+from loadtest.vllm.trials import notes
+from tests.engines.conftest import engine_python
+
+pytestmark = pytest.mark.timeout(1800)
+
+REAL = Path(__file__).parent / "real"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    python, root = engine_python("VLLM_PYTHON"), tmp_path_factory.mktemp("tiny")
+    subprocess.run([python, REAL / "tiny_model.py", root, MODEL], check=True)
+    return root
+
+
+@pytest.fixture
+def cluster(files, tmp_path):
+    with Cluster(tmp_path, engine_python("VLLM_PYTHON"), str(files / "model")) as cluster:
+        yield cluster
+
+
+def ask(engine, messages, **fields):
+    reply = chat(engine.url, messages, "kvhome-00000000000000a1", **fields)
+    engine.saved()
+    return reply
+
+
+def loads(reader, messages, written, **fields):
+    reply = ask(reader, messages, **fields)
+    loaded = reply.recomputed <= 32
+    assert loaded or reply.recomputed == reply.prompt_tokens
+    assert not loaded or reply.text == written.text
+    return loaded
+
+
+def test_tensor_parallel_servers_share_and_others_do_not(cluster, pool):
+    halves = [cluster.engine(pool, "--tensor-parallel-size", "2") for _ in range(2)]
+    writer, reader, whole = (engine.healthy() for engine in [*halves, cluster.engine(pool)])
+    messages = notes(500, "ranks")
+    ask(writer, messages)
+    written = ask(writer, messages)
+    assert loads(reader, messages, written)
+    assert not loads(whole, messages, written)
+    assert writer.saved().namespace == reader.saved().namespace != whole.saved().namespace
+
+
+def test_salts_and_lora_weights_keep_kv_apart(cluster, pool, files, tmp_path):
+    swapped = shutil.copytree(files / "one", tmp_path / "swapped")
+    flags = ["--enable-lora", "--lora-modules", f"same={files / 'one'}", f"swapped={swapped}"]
+    writer = cluster.engine(pool, *flags).healthy()
+    cases = [{"cache_salt": "tenant"}, {"model": "same"}, {"model": "swapped"}]
+    messages = notes(500, "apart")
+    written = [[ask(writer, messages, **case) for _ in range(2)][1] for case in cases]
+    assert written[0].text != written[1].text
+    # The same name and path, and so the same block hashes, with other weights.
+    shutil.copytree(files / "two", swapped, dirs_exist_ok=True)
+    reader = cluster.engine(pool, *flags).healthy()
+    assert not loads(reader, messages, None, cache_salt="other")
+    assert not loads(reader, messages, None)
+    found = [loads(reader, messages, w, **case) for w, case in zip(written, cases, strict=True)]
+    assert found == [True, True, False]
+
+
+def test_what_cannot_work_is_refused_at_start(cluster, pool):
+    with pytest.raises(Failed, match="does not support a server without prefix caching"):
+        cluster.engine(pool, "--no-enable-prefix-caching").healthy()
+
+
+def test_a_moved_session_is_recorded(cluster, pool, tmp_path):
+    """Leaves the files that test_vllm_tier.py replays, for a new vLLM's to be copied there."""
+    engines = [
+        cluster.engine(
+            pool,
+            module="recorded_tier",
+            TIER_CALLS=str(tmp_path / f"{name}.jsonl"),
+            PYTHONPATH=str(REAL),
+        )
+        for name in ("home", "moved")
+    ]
+    home, moved = (engine.healthy() for engine in engines)
+    messages = notes(120, "recorded")
+    for engine in (home, home, moved, moved):
+        reply = ask(engine, messages, max_tokens=40, ignore_eos=True, cache_salt="tenant")
+        messages += [{"role": "assistant", "content": "Yes."}, *notes(40, len(messages))]
+    assert moved.saved().pool_tokens >= 160 and reply.recomputed < 128
