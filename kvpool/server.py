@@ -32,7 +32,7 @@ from kvpool.validate import MAX_MESSAGE_BYTES
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET_BYTES = 10 << 30
-STORE_WAIT_S = 10
+STORE_WAIT_S = 30
 SERVICE_NAME = pool_pb2.DESCRIPTOR.services_by_name["PoolService"].full_name
 
 

@@ -1,58 +1,13 @@
-"""Starts llama-servers, agents, a pool and a gateway as real processes on loopback."""
+"""Starts llama-servers, agents, a pool and a gateway as real processes."""
 
-import contextlib
-import socket
 import subprocess
-import sys
-import time
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
-START_S = 120
-KVHOME = [sys.executable, "-m", "kvhome"]
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from loadtest.pool.processes import KVHOME, LOOPBACK, START_S, Host, Process, Processes, free_port
 
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        return int(trial.getsockname()[1])
-
-
-@dataclass
-class Process:
-    popen: subprocess.Popen[bytes]
-    port: int
-    log: Path
-
-    @property
-    def address(self) -> str:
-        return f"127.0.0.1:{self.port}"
-
-    @property
-    def url(self) -> str:
-        return f"http://{self.address}"
-
-    def kill(self) -> None:
-        self.popen.kill()
-        self.popen.wait()
-
-    def wait_for(self, url: str | None = None) -> Self:
-        """Until the URL answers 200; without one, until the port is open."""
-        give_up = time.monotonic() + START_S
-        while self.popen.poll() is None and time.monotonic() < give_up:
-            try:
-                if url:
-                    _DIRECT.open(url, timeout=10).close()
-                else:
-                    socket.create_connection(("127.0.0.1", self.port)).close()
-                return self
-            except OSError as error:
-                getattr(error, "close", lambda: None)()
-                time.sleep(0.05)
-        raise RuntimeError(f"{self.log.stem} did not start:\n{self.log.read_text()[-2000:]}")
+__all__ = ["KVHOME", "Cluster", "Node", "Process", "drain"]
 
 
 @dataclass
@@ -69,24 +24,12 @@ class Node:
         self.engine.kill()
 
 
-class Cluster(contextlib.ExitStack):
-    """Kills all that it started when the `with` block ends."""
-
-    def __init__(self, directory: Path, llama_server: str = "llama-server") -> None:
-        super().__init__()
-        self.directory = directory
+class Cluster(Processes):
+    def __init__(
+        self, directory: Path, llama_server: str = "llama-server", host: Host = LOOPBACK
+    ) -> None:
+        super().__init__(directory, host)
         self._llama_server = llama_server
-
-    def _start(self, name: str, port: int, command: Sequence[object]) -> Process:
-        log = self.directory / f"{name}-{port}.log"
-        with log.open("ab") as file:
-            words = [*map(str, command), "--port", str(port)]
-            popen = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd=self.directory
-            )
-        process = Process(popen, port, log)
-        self.callback(process.kill)
-        return process
 
     def slot_dir(self, engine_port: int) -> Path:
         path = self.directory / f"slots-{engine_port}"
@@ -95,32 +38,30 @@ class Cluster(contextlib.ExitStack):
 
     def engine(self, model: Path, *flags: str, port: int = 0) -> Process:
         """Later flags override the ones here."""
-        port = port or _free_port()
-        command = [self._llama_server, "-m", model, "-a", "model", "--host", "127.0.0.1"]
+        port = port or free_port()
+        command = [self._llama_server, "-m", model, "-a", "model", "--host", self.host.address]
         command += ["--offline", "--no-ui", "-c", "16384", "-np", "2", "-t", "1", "--metrics"]
         command += ["--cache-ram", "0", "--slot-save-path", self.slot_dir(port), *flags]
-        engine = self._start("engine", port, command)
+        engine = self.start("engine", port, [*command, "--port", port])
         return engine.wait_for(engine.url + "/health")
 
-    def pool(self, *flags: str, port: int = 0) -> Process:
-        command = [*KVHOME, "pool", "--dir", self.directory / "pool", *flags]
-        return self._start("pool", port or _free_port(), command).wait_for()
-
-    def node(self, model: Path, pool: Process, *engine_flags: str) -> Node:
+    def node(self, model: Path, pool: Process | str, *engine_flags: str) -> Node:
         engine = self.engine(model, *engine_flags)
-        command = [*KVHOME, "agent", "--engine", engine.url, "--pool", pool.address]
-        agent = self._start(
-            "agent", _free_port(), [*command, "--slot-dir", self.slot_dir(engine.port)]
-        )
+        flags = ["--engine", engine.url, "--slot-dir", self.slot_dir(engine.port)]
+        agent = self.kvhome("agent", *flags, "--pool", _target(pool))
         return Node(engine, agent.wait_for(agent.url + "/health"))
 
-    def gateway(self, nodes: Sequence[Node], pool: Process) -> tuple[str, str]:
+    def gateway(self, nodes: Sequence[Node], pool: Process | str) -> tuple[str, str]:
         """The URLs of its data port and its admin port."""
-        admin_port = _free_port()
-        command = [*KVHOME, "serve", "--pool", pool.address, "--admin-port", str(admin_port)]
-        command += [word for node in nodes for word in ("--node", node.url)]
+        admin_port = free_port()
+        flags = [word for node in nodes for word in ("--node", node.url)]
+        gateway = self.kvhome("serve", "--pool", _target(pool), "--admin-port", admin_port, *flags)
         admin = f"http://127.0.0.1:{admin_port}"
-        return self._start("gateway", _free_port(), command).wait_for(admin + "/readyz").url, admin
+        return gateway.wait_for(admin + "/readyz").url, admin
+
+
+def _target(pool: Process | str) -> str:
+    return pool if isinstance(pool, str) else pool.address
 
 
 def drain(node: Node, admin_url: str) -> None:

@@ -1,0 +1,1 @@
+"""Starts the pool's back ends, and measures it on them."""

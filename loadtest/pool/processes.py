@@ -1,0 +1,118 @@
+"""Starts servers as real processes, and ends them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+START_S = 120
+KVHOME = [sys.executable, "-m", "kvhome"]
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        trials = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [trial.getsockname()[1] for trial in trials]
+
+
+def free_port() -> int:
+    return free_ports(1)[0]
+
+
+class Host(NamedTuple):
+    address: str = "127.0.0.1"
+    enter: Sequence[str] = ()
+    """The command that runs another one there."""
+
+
+LOOPBACK = Host()
+
+
+@dataclass
+class Process:
+    popen: subprocess.Popen[bytes]
+    port: int
+    log: Path
+    host: str = LOOPBACK.address
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}"
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.popen.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.popen.send_signal(signal.SIGCONT)
+
+    def wait_for(self, url: str | None = None) -> Self:
+        """Until the URL answers 200; without one, until the port is open."""
+        give_up = time.monotonic() + START_S
+        while self.popen.poll() is None and time.monotonic() < give_up:
+            try:
+                if url:
+                    _DIRECT.open(url, timeout=10).close()
+                else:
+                    socket.create_connection((self.host, self.port)).close()
+                return self
+            except OSError as error:
+                getattr(error, "close", lambda: None)()
+                time.sleep(0.05)
+        raise RuntimeError(f"{self.log.stem} did not start:\n{self.log.read_text()[-2000:]}")
+
+
+class Processes(contextlib.ExitStack):
+    """Kills all that it started when the `with` block ends."""
+
+    def __init__(self, directory: Path, host: Host = LOOPBACK) -> None:
+        super().__init__()
+        self.directory = directory
+        self.host = host
+
+    def start(
+        self,
+        name: str,
+        port: int,
+        command: Sequence[object],
+        environment: Mapping[str, str] | None = None,
+    ) -> Process:
+        log = self.directory / f"{name}-{port}.log"
+        with log.open("ab") as file:
+            popen = subprocess.Popen(
+                [*self.host.enter, *map(str, command)],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                cwd=self.directory,
+                env={**os.environ, **(environment or {})},
+            )
+        process = Process(popen, port, log, self.host.address)
+        self.callback(process.kill)
+        return process
+
+    def kvhome(self, command: str, *flags: object, port: int = 0) -> Process:
+        port = port or free_port()
+        words = [*KVHOME, command, "--host", self.host.address, "--port", port, *flags]
+        return self.start(command, port, words)
+
+    def pool(self, *flags: str, port: int = 0) -> Process:
+        return self.kvhome("pool", "--dir", self.directory / "pool", *flags, port=port).wait_for()
