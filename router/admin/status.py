@@ -1,6 +1,7 @@
 """The gateway at a glance, for `kvhome status`, the dashboard and the metrics."""
 
 from collections.abc import Callable
+import asyncio
 from typing import Any
 
 from msgspec import Struct
@@ -56,6 +57,7 @@ class Status(Struct):
     replicas: int
     redis_up: bool | None
     incidents: dict[str, int]
+    tasks: int
     discovery: dict[str, str | None] = {}
     """By source: why its last good list is in use, or null while it answers."""
 
@@ -124,6 +126,7 @@ class Observer:
             replicas=1 + len(self._peers.ledgers()),
             redis_up=all(shared) if shared else None,
             incidents={f"{i.kind}:{i.reason}": count for i, count in books.incidents.items()},
+            tasks=len(asyncio.all_tasks()),
             discovery=self.discovery(),
         )
 
