@@ -23,7 +23,7 @@ from router.core.cluster import Candidates
 from router.core.placement import Choice, Demand
 from router.core.ring import Ring
 from router.gateway import Gateway
-from router.settings import MIB, Health, NodeSettings, Settings
+from router.settings import MIB, Health, NodeSettings, Rates, Settings
 
 NODES = 4
 _PROFILE = Profile(
@@ -34,6 +34,10 @@ _PROFILE = Profile(
     decode_tokens_per_s=200,
     longest_reply_tokens=200,
 )
+_RATES = Rates(
+    prefill_tokens_per_gpu_s=_PROFILE.prefill_tokens_per_s / 8, gpu_watts=700, price_per_gpu_hour=3
+)
+"""Made up, for a node of eight GPUs, so that the dashboard shows its estimates."""
 _SHAPE = Shape(turns=24, turns_per_task=3, result_bytes=4000, output_tokens=12, think_s=0.25)
 _WELL_BEHAVED = 12
 _POOL_BYTES = 32 * MIB
@@ -150,6 +154,6 @@ async def set_stage(settings: Settings) -> AsyncIterator[Stage]:
 
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvhome-demo-"))
         pool = await stack.enter_async_context(PoolServer(Path(folder), budget_bytes=_POOL_BYTES))
-        ours = await cluster(replace(settings, pool=pool.address))
+        ours = await cluster(replace(settings, pool=pool.address, rates=_RATES))
         round_robin = await cluster(Settings(port=0, admin_port=0), RoundRobin())
         yield Stage(ours, round_robin, await stack.enter_async_context(aiohttp.ClientSession()))

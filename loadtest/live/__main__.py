@@ -1,7 +1,8 @@
 """Run one Locust workload through kvhome, vllm-router and SMG on real llama.cpp servers, and set
 each beside the replay of its rule.
 
-Exits 1 if kvhome's hit rate or retention is more than 2 points from its replay.
+Exits 1 if kvhome's hit rate or retention is more than 2 points from its replay. Flags after
+`--` go to llama-server.
 """
 
 import json
@@ -36,6 +37,7 @@ _TOLERANCE = 0.02
 @click.option("--nodes", type=click.IntRange(1, 16), default=3, help="llama.cpp servers.")
 @click.option("--sessions", type=click.IntRange(1), default=27, help="Of 16 turns each.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of the workload.")
+@click.option("--pool", is_flag=True, help="Give every server an agent, and all of them one pool.")
 @click.option("--llama-server", default="llama-server", help="The program.")
 @click.option(
     "--peers",
@@ -45,6 +47,7 @@ _TOLERANCE = 0.02
     help="The peers' virtual environment. It is made if they are not in it.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.argument("engine_flags", nargs=-1)
 def main(routers: tuple[str, ...], llama_server: str, as_json: bool, **sizes: Any) -> None:
     try:
         from loadtest.live.runs import RULES, Trial

@@ -4,12 +4,16 @@ Routers pass that header on, so a client can measure the retention of any of the
 """
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
 from aiohttp import web
 
 _HTTP = web.AppKey("http", aiohttp.ClientSession)
+
+
+def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in headers.items() if k.lower().startswith(("content-type", "x-"))}
 
 
 def labelled(url: str) -> web.Application:
@@ -19,10 +23,10 @@ def labelled(url: str) -> web.Application:
             yield
 
     async def relay(request: web.Request) -> web.StreamResponse:
-        body, headers = await request.read(), {"content-type": request.content_type}
+        body, headers = await request.read(), _passed_on(request.headers)
         http = request.app[_HTTP]
         async with http.request(request.method, request.rel_url, data=body, headers=headers) as got:
-            headers = {"content-type": got.content_type, "x-served-by": url}
+            headers = _passed_on(got.headers) | {"x-served-by": url}
             reply = web.StreamResponse(status=got.status, headers=headers)
             await reply.prepare(request)
             async for data in got.content.iter_any():

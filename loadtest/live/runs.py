@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from loadtest.replay import profile
 
 RULES = {
     "kvhome": "kvhome",
-    "vllm-router": "cache-aware",
+    # Its cache-aware policy does not read a chat's messages, which leaves it the least loaded node.
+    "vllm-router": "least-load",
     "smg": "cache-aware",
     "vllm-router-hash": "ring",
     "smg-hash": "ring",
@@ -28,12 +30,12 @@ RULES = {
 _WORKLOAD = (
     "--headless --only-summary --run-time 20m --spawn-rate 4 --users 9 --model model"
     " --habits append=6,date=1,reminder=1,edited=1,compaction=1 --turns 16 --subagent-share 0"
-    " --tools 0 --system-bytes 600 --result-bytes 300 --output-tokens 8 --think-s 0.3"
+    " --tools 0 --system-bytes 200 --result-bytes 200 --output-tokens 8 --think-s 0.3"
     ' --extra-body {"temperature":0} --node-header x-served-by'
 )
-# Any request takes the least recent slot, which the server fills from its cache in RAM.
-_ENGINE_FLAGS = "-np 2 -c 24576 --cache-ram 1024 --slot-prompt-similarity 0"
-_CAPACITY_TOKENS = (1024 << 20) // 256
+_SLOTS, _SLOT_TOKENS = 12, 8192
+# At the default similarity, a stranger with the same system prompt overwrites a session's slot.
+_ENGINE_FLAGS = f"-np {_SLOTS} -c {_SLOTS * _SLOT_TOKENS} --slot-prompt-similarity 0.5"
 _REPLAY_SEEDS = 10
 
 
@@ -46,6 +48,8 @@ class Trial:
     nodes: int
     sessions: int
     seed: int
+    pool: bool
+    engine_flags: Sequence[str]
 
     def live(self, router: str) -> dict[str, Any]:
         """Locust's summary. A run through kvhome leaves the recording that `replay` needs."""
@@ -62,9 +66,8 @@ class Trial:
 
     def replay(self, rules: Sequence[str]) -> dict[str, dict[str, Any]]:
         flags = ["--profile", self._profile, "--nodes", self.nodes, "--seeds", _REPLAY_SEEDS]
-        printed = _kvhome(
-            "replay", self._recording, *flags, "--no-pool", "--json", "--policy", *rules
-        )
+        flags += [] if self.pool else ["--no-pool"]
+        printed = _kvhome("replay", self._recording, *flags, "--json", "--policy", *rules)
         found: dict[str, dict[str, Any]] = json.loads(printed)["policies"]
         return found
 
@@ -80,22 +83,29 @@ class Trial:
     def _started(self, router: str) -> Iterator[Program]:
         """On new engines, so that no run finds another's cache."""
         with (
-            Cluster(self.folder, self.llama_server) as cluster,
+            tempfile.TemporaryDirectory(dir=self.folder) as own,
+            Cluster(Path(own), self.llama_server) as cluster,
             Programs(self.folder, self.peers) as programs,
         ):
-            labels = []
+            labels, flags = [], [*_ENGINE_FLAGS.split(), *self.engine_flags]
+            pool = cluster.pool() if self.pool else None
             for port in free_ports(self.nodes):
-                engine = cluster.engine(self.model, *_ENGINE_FLAGS.split())
-                command = [sys.executable, "-m", "loadtest.live.label", port, engine.url]
+                node = (
+                    cluster.node(self.model, pool, *flags)
+                    if pool
+                    else cluster.engine(self.model, *flags)
+                )
+                command = [sys.executable, "-m", "loadtest.live.label", port, node.url]
                 labels.append(programs.start("label", port, command).wait_for())
-            urls = [label.url for label in labels]
-            yield programs.gateway(router, urls, ["--record-trace", str(self._recording)])
+            ours = ["--record-trace", str(self._recording)]
+            ours += ["--pool", pool.address] if pool else []
+            yield programs.gateway(router, [label.url for label in labels], ours)
 
     def _fit_profile(self, admin_url: str) -> None:
         _kvhome("replay", "--fit-profile", self._profile, "--admin", admin_url)
         fitted = profile.load(str(self._profile))
         known = replace(
-            fitted, keeps_output=True, chunk_tokens=2048, capacity_tokens=_CAPACITY_TOKENS
+            fitted, keeps_output=True, chunk_tokens=2048, capacity_tokens=_SLOTS * _SLOT_TOKENS
         )
         self._profile.write_text(known.toml())
 

@@ -1,0 +1,101 @@
+"""Check that one gateway process scales: in streams, sessions, nodes, body size and time.
+
+Exits 1 if a target is missed. Flags after `--` go to `kvhome serve`.
+"""
+
+import json
+import resource
+import signal
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from loadtest.options import HELP, Positive
+
+if TYPE_CHECKING:
+    from loadtest.scale.bench import Finding
+
+CHECKS = ("streams", "sessions", "nodes", "body", "soak")
+_SPARE_FILES = 2000
+
+
+@click.command(
+    help=__doc__, context_settings=HELP, epilog="Example: python -m loadtest.scale -c nodes -c body"
+)
+@click.option(
+    "-c", "--check", "names", type=click.Choice(CHECKS), multiple=True, help="Default: all."
+)
+@click.option("--streams", type=click.IntRange(1, 25_000), default=5000, help="To hold open.")
+@click.option("--sessions", type=click.IntRange(1), default=100_000, help="To remember.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
+@click.option("--soak-minutes", type=Positive(), default=10, help="The soak's length.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.argument("flags", nargs=-1)
+def main(names: tuple[str, ...], as_json: bool, **sizes: Any) -> None:
+    try:
+        import aiohttp
+        import uvloop
+
+        from loadtest.overhead.programs import Programs
+        from loadtest.overhead.workloads import WrongReply
+        from loadtest.scale import growth, holding, soak
+        from loadtest.scale.bench import Bench
+    except ModuleNotFoundError as error:
+        raise click.ClickException(f"{error}: pip install 'kvhome[bench]'") from error
+
+    every = (holding.streams, holding.sessions, growth.nodes, growth.body, soak.soak)
+    checks = {check.__name__: check for check in every}
+    names = names or CHECKS
+    _allow_files(_SPARE_FILES + (2 * sizes["streams"] if "streams" in names else 0))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = {}
+    for name in dict.fromkeys(names):
+        click.echo(f"{name}: {checks[name].__doc__}", err=True)
+        with tempfile.TemporaryDirectory() as folder, Programs(Path(folder)) as programs:
+            try:
+                results[name] = uvloop.run(checks[name](Bench(programs, **sizes)))
+            except (RuntimeError, WrongReply, aiohttp.ClientError, TimeoutError) as error:
+                raise click.ClickException(f"{name}: {str(error) or 'timed out'}") from error
+    if as_json:
+        rows = {n: [f._asdict() | {"met": f.met} for f in found] for n, found in results.items()}
+        click.echo(json.dumps(rows, indent=2))
+    else:
+        Console().print(_table(results))
+    if missed := [f.what for found in results.values() for f in found if not f.met]:
+        raise click.ClickException("missed: " + "; ".join(missed))
+
+
+def _allow_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))
+    except (ValueError, OSError):
+        raise click.ClickException(
+            f"this needs {count} open files; `ulimit -Hn` is {hard}"
+        ) from None
+
+
+def _table(results: "dict[str, list[Finding]]") -> Table:
+    def amount(value: float, unit: str) -> str:
+        digits = 0 if value >= 1000 or value == int(value) else 1 if value >= 10 else 2
+        return f"{value:,.{digits}f} {unit}".strip()
+
+    table = Table("check", "figure", "measured", "target")
+    for name, findings in results.items():
+        for at, found in enumerate(findings):
+            bounds = (("≥", found.least), ("≤", found.most))
+            target = [f"{sign} {amount(n, found.unit)}" for sign, n in bounds if n is not None]
+            target += [] if found.met else ["MISSED"]
+            table.add_row(
+                "" if at else name, found.what, amount(found.value, found.unit), " ".join(target)
+            )
+        table.add_section()
+    return table
+
+
+if __name__ == "__main__":
+    main()
