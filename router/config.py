@@ -2,6 +2,7 @@
 
 import difflib
 import tomllib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,9 @@ def _read(file: Path) -> Tree:
             flat |= {f"{name}.{key}": inner for key, inner in value.items()}
         else:
             flat["repair.rules" if name.lower() == "repair" else name] = value
+    for name, count in Counter(map(_spelling, flat)).items():
+        if count > 1:
+            raise SetupError(f"{file}: {name} is set twice")
     return flat
 
 
@@ -120,8 +124,12 @@ def _variables(environment: Mapping[str, str]) -> list[tuple[str, Tree]]:
     ]
 
 
+def _spelling(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
 def _assign(tree: Tree, spelled: str, value: Any, origin: str) -> None:
-    name = spelled.lower().replace("-", "_")
+    name = _spelling(spelled)
     if name not in _FIELDS:
         close = difflib.get_close_matches(name, _FIELDS, n=1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
@@ -132,6 +140,11 @@ def _assign(tree: Tree, spelled: str, value: Any, origin: str) -> None:
         value = value.lower()
     elif isinstance(value, str) and name == "access.keys":
         value = _keys(value, origin)
+    elif isinstance(value, list):
+        value = [
+            {_spelling(key): entry[key] for key in entry} if isinstance(entry, dict) else entry
+            for entry in value
+        ]
     section, _, key = name.rpartition(".")
     try:
         msgspec.convert(

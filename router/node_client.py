@@ -50,6 +50,6 @@ class NodeClient:
                         return Answer(response.status)
                 return Answer(response.status, bytes(body))
         except aiohttp.ClientConnectorError as error:
-            return Answer(0, str(error).encode(errors="replace"), refused=True)
+            return Answer(0, str(error.os_error).encode(errors="replace"), refused=True)
         except (aiohttp.ClientError, OSError, ValueError):
             return Answer(0)

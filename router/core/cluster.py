@@ -1,7 +1,7 @@
 """The nodes, their ring, and which of them can take a request for a model."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from router.core.node import Node
 from router.core.ring import Ring
@@ -30,10 +30,6 @@ class Candidates:
                 key=lambda node: node.all_running / node.spec.weight + node.queued_s(now),
             )
         return self._quietest
-
-    def without(self, names: Iterable[str]) -> "Candidates":
-        left_out = set(names)
-        return Candidates(node for node in self.nodes.values() if node.name not in left_out)
 
 
 class Cluster:
@@ -70,18 +66,27 @@ class Cluster:
         key = model if not model or model in self._listed else None
         found = self._candidates.get(key)
         if found is None:
-            fitting = self._fitting(key)
-            usable = [node for node in fitting if node.state == "up"]
-            # An ejected node is better than none.
-            found = Candidates(usable or [node for node in fitting if node.state == "ejected"])
-            self._candidates[key] = found
+            found = self._candidates[key] = _usable(self._fitting(key))
         if found.nodes:
             return found
         if key is None and self.nodes and not self._fitting(key):
             raise Refusal(404, "model_not_found", f"No node serves the model {model[:200]!r}.")
         raise Refusal(503, "no_node", f"No node is available for the model {model[:200]!r}.")
 
+    def untried(self, model: str, tried: Collection[str]) -> Candidates:
+        fitting = self._fitting(model if not model or model in self._listed else None)
+        found = _usable([node for node in fitting if node.name not in tried])
+        if not found.nodes:
+            raise Refusal(503, "no_node", "Every available node failed this request.")
+        return found
+
     def _fitting(self, model: str | None) -> list[Node]:
         if model == "" or (model is None and self.any_model):
             return list(self.nodes.values())
         return [n for n in self.nodes.values() if n.models is None or model in n.models]
+
+
+def _usable(nodes: list[Node]) -> Candidates:
+    """An ejected node is better than none."""
+    up = [node for node in nodes if node.state == "up"]
+    return Candidates(up or [node for node in nodes if node.state == "ejected"])

@@ -120,9 +120,7 @@ class Dispatcher:
         return self.choose_for(turn.demand, turn.prompt.model, tried)
 
     def choose_for(self, demand: Demand, model: str, tried: Collection[str] = ()) -> Choice:
-        candidates = self.cluster.candidates(model)
-        if tried and not (candidates := candidates.without(tried)).nodes:
-            raise Refusal(503, "no_node", "Every available node failed this request.")
+        candidates = self.cluster.untried(model, tried) if tried else self.cluster.candidates(model)
         return self._policy.choose(demand, candidates, self.cluster.ring, self.clock())
 
     def place(self, turn: Turn, choice: Choice) -> None:

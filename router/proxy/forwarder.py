@@ -30,6 +30,9 @@ class Forwarder:
         about_responses = not is_turn and call.path.startswith("/v1/responses/")
         reader = BY_PATH["/v1/responses"] if about_responses else call.dialect
         prompt, fields = read_prompt(reader, call.plain, call.request.headers, call.tenant, names)
+        if fields is None and call.tenant and call.data and reader.stores_responses:
+            message = "The body can't be read as JSON, so the response that it names is unknown."
+            raise Refusal(400, "unreadable_body", message)
         if self.on_request and is_turn:
             self.on_request(call)
         for link in services.peers.links:

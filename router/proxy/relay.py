@@ -14,7 +14,7 @@ from router.settings import Timeouts
 MAX_HELD = 256 * 1024
 _LAST_EVENTS = (b"[DONE]", b"message_stop", b'"response.completed"', b'"response.incomplete"')
 _FAILURES = {
-    "connect": (502, "The node could not be reached."),
+    "connect": (503, "The node could not be reached."),
     "reset": (502, "The node's connection broke before its reply was complete."),
     "node_down": (502, "The node stopped answering."),
     "first_byte_timeout": (504, "The node did not begin its reply in time (first_byte_s)."),

@@ -80,7 +80,7 @@ class Caller:
         headers = {"content-type": "application/json", **dict(headers)}
         if session:
             headers["x-session-id"] = session
-        url = path if "://" in str(path) else self.url + path
+        url = self.url + path if str(path).startswith("/") else path
         return self.http.request(method, url, headers=headers, allow_redirects=False, **options)
 
     async def send(self, *args, **options):

@@ -203,6 +203,17 @@ async def test_a_request_that_every_node_fails_ejects_none_and_retries_are_ratio
     assert {node["state"] for node in (await cluster.status())["nodes"]} == {"up"}
 
 
+async def test_an_ejected_node_is_the_last_resort_of_a_retry(rig):
+    cluster = await rig.cluster(2, health__request_failures=1, health__ejection_s=1000)
+    ejected, other = cluster.nodes
+    ejected.handle = reset
+    for index in range(40):
+        await cluster.send(turn(index, 0))
+    assert cluster.view(ejected).state == "ejected"
+    ejected.handle, other.handle = nodes.answer, status(500)
+    assert (await cluster.send(chat("hi"))).status == 200
+
+
 async def test_more_dead_nodes_than_attempts_fail_no_request(rig):
     cluster = await rig.cluster(8)
     for node in cluster.nodes[1:]:
