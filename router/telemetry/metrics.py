@@ -31,8 +31,10 @@ class _Page(PrometheusMetricReader):
         super().__init__(
             disable_target_info=True, scope_info_enabled=False, registry=self._own_registry
         )
-        self._collector._callback = None
         ProcessCollector(registry=self._own_registry)
+
+    def collect(self, timeout_millis: float = 0) -> None:
+        """There are no instruments to read: `render` is given the data."""
 
     def render(self, data: export.MetricsData) -> bytes:
         self._receive_metrics(data)
@@ -53,7 +55,11 @@ class Metrics:
     async def export_forever(self, endpoint: str | None) -> None:
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 
-        exporter = OTLPMetricExporter(otlp.url(endpoint, "metrics"), timeout=otlp.EXPORT_TIMEOUT_S)
+        url, exporter = otlp.url(endpoint, "metrics"), None
+        with otlp.starting("metrics"):
+            exporter = OTLPMetricExporter(url, timeout=otlp.EXPORT_TIMEOUT_S)
+        if exporter is None:
+            return
         every_ms = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
         every_s = max(100, int(every_ms) if every_ms.isdecimal() else _EXPORT_EVERY_MS) / 1000
 

@@ -1,9 +1,14 @@
 """Where OTLP goes, if anywhere."""
 
+import contextlib
+import logging
 import os
+from collections.abc import Iterator
 from typing import Literal
 
 from opentelemetry.sdk.resources import Resource
+
+log = logging.getLogger(__name__)
 
 EXPORT_TIMEOUT_S = 2
 PROVIDER = "kvhome"
@@ -14,8 +19,22 @@ Signal = Literal["metrics", "traces"]
 def is_wanted(endpoint: str | None, signal: Signal) -> bool:
     if os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower() == "none":
         return False
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return False
     variables = ("OTEL_EXPORTER_OTLP_ENDPOINT", f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT")
     return bool(endpoint) or any(map(os.environ.get, variables))
+
+
+@contextlib.contextmanager
+def starting(signal: Signal) -> Iterator[None]:
+    """The SDK raises for some bad `OTEL_*` values, and telemetry may not stop the gateway."""
+    protocol = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
+    if (protocol or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")).strip().lower() == "grpc":
+        log.warning("%s are sent with only OTLP over HTTP, usually on port 4318, not gRPC", signal)
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s are not exported; check the OTEL_* variables: %s", signal, error)
 
 
 def url(endpoint: str | None, signal: Signal) -> str | None:
