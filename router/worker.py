@@ -11,7 +11,8 @@ import msgspec
 import uvloop
 
 from router.errors import SetupError
-from router.gateway import Gateway, Role
+from router.gateway import Gateway
+from router.role import Role
 from router.serving import prepare_process
 from router.settings import Settings
 from router.telemetry import logs

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from router import listening
 from router.errors import SetupError
-from router.gateway import Gateway, Role
+from router.gateway import Gateway
+from router.role import Role
 from router.settings import Settings
 
 log = logging.getLogger(__name__)

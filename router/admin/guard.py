@@ -5,15 +5,20 @@ from yarl import URL
 
 from kvpool.access import bearer, is_authorized, is_loopback
 from router.errors import Refusal, SetupError
-from router.settings import Access
+from router.settings import Access, Settings
 
 
-def check_listener(what: str, host: str, access: Access) -> None:
-    if not (access.admin_token or access.allow_unauthenticated or is_loopback(host)):
-        raise SetupError(
-            f"{what} will not listen on {host} without a token: "
-            "set KVHOME_ADMIN_TOKEN, or pass --allow-unauthenticated"
-        )
+def check_listeners(settings: Settings) -> None:
+    hosts = {"the admin port": settings.admin_host}
+    if settings.worker_routes:
+        hosts["the worker routes"] = settings.host
+    access = settings.access
+    for what, host in hosts.items():
+        if not (access.admin_token or access.allow_unauthenticated or is_loopback(host)):
+            raise SetupError(
+                f"{what} will not listen on {host} without a token: "
+                "set KVHOME_ADMIN_TOKEN, or pass --allow-unauthenticated"
+            )
 
 
 def check(request: web.BaseRequest, access: Access) -> None:

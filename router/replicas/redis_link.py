@@ -16,6 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from router import tasks
 from router.errors import SetupError
 from router.replicas import messages
 from router.replicas.messages import Message
@@ -87,9 +88,9 @@ class RedisLink:
             while True:
                 try:
                     await self._stay_connected()
-                except* (RedisError, OSError) as errors:
+                except (RedisError, OSError) as error:
                     if self.connected_at is not None or not reported:
-                        log.warning("going on without Redis: %s", errors.exceptions[0])
+                        log.warning("going on without Redis: %s", error)
                     reported = True
                 self.loaded.set()
                 await self._disconnect()
@@ -102,9 +103,14 @@ class RedisLink:
         await self._subscription.read_response()
         self.connected_at = asyncio.get_running_loop().time()
         log.info("sharing state through Redis")
-        async with asyncio.TaskGroup() as group:
-            for job in (self._listen(), self._ping(), self._write(), self._load()):
-                group.create_task(job)
+        jobs = [
+            asyncio.create_task(job())
+            for job in (self._listen, self._ping, self._write, self._load)
+        ]
+        try:
+            await asyncio.gather(*jobs)
+        finally:
+            await tasks.cancel(jobs, again_s=0.05)
 
     async def _disconnect(self) -> None:
         self.connected_at = None
@@ -116,7 +122,7 @@ class RedisLink:
 
     async def _listen(self) -> None:
         # Our own heartbeats come back here, so silence for `_TIMEOUT_S` means a dead connection.
-        while self.connected_at is not None:
+        while True:
             kind, *_, data = await self._subscription.read_response()
             if kind == b"pong":
                 for answered in self._pings.popleft()[1]:
