@@ -153,8 +153,9 @@ class Gateway:
                 self._stack.push_async_callback(recorder.close)
                 record(recorder)
         if otlp.is_wanted(settings.otlp_endpoint, "traces"):
-            self.port.tracing = Tracing(settings.otlp_endpoint, self.role.replica)
-            self._stack.push_async_callback(asyncio.to_thread, self.port.tracing.close)
+            with otlp.starting("traces"):
+                self.port.tracing = Tracing(settings.otlp_endpoint, self.role.replica)
+                self._stack.push_async_callback(asyncio.to_thread, self.port.tracing.close)
 
     async def _serve_admin(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         async def collect() -> Iterable[series.Series]:
