@@ -114,9 +114,10 @@ def _groups(by: str, rows: list[Row], report: Report) -> Iterator[RenderableType
 
 def _main_loss(row: Row) -> str:
     losses = {cause.cause: cause.tokens for cause in row.causes}
-    losses["engine" if row.engine_at_fault else "evicted"] = row.tokens["evicted"]
+    evicted = row.tokens["evicted"] - row.rounding_tokens
+    losses["engine" if row.engine_at_fault else "evicted"] = evicted
     losses["moved"] = row.tokens["moved"]
-    return max(losses, key=losses.__getitem__) if row.recomputed_tokens else "-"
+    return max(losses, key=losses.__getitem__) if any(losses.values()) else "-"
 
 
 def _causes(total: Row) -> Iterator[RenderableType]:

@@ -1,19 +1,23 @@
 """The admin port's routes for the report, the sessions and the timeline."""
 
+import asyncio
 import re
 import time
 from collections.abc import Callable
+from itertools import chain
 
 import msgspec
 from aiohttp import web
 
 from router.core.books import Books
+from router.core.client_books import Account
 from router.core.records import label
 from router.core.timeline import POINTS, STEPS_S
 from router.dashboard.page import as_html
 from router.errors import Refusal
 from router.replicas.peers import Peers
 from router.report import sessions
+from router.report.advice import findings
 from router.report.build import FILTERS, Sources, build
 from router.report.spreadsheet import as_csv
 from router.settings import Settings
@@ -41,12 +45,14 @@ class Reports:
         only = _filters(request, "format")
         kind = _choice(request, "format", ("json", "csv", "html"), "json")
         settings, others = self._settings(), self._peers.accounts()
+        own = msgspec.msgpack.encode(self._books.clients.accounts())
         sources = Sources(
-            [account for own in (self._books.clients.accounts(), *others) for account in own],
-            *(self._books.appends, self._started_at, time.time(), 1 + len(others)),
+            [*msgspec.msgpack.decode(own, type=list[Account]), *chain(*others)],
+            *(list(findings(self._books.appends)), self._started_at, time.time(), 1 + len(others)),
             pooled=bool(settings.pool or settings.pool_dir),
         )
-        report = build(sources, settings.rates, only)
+        # A full table takes tens of milliseconds, so a thread sums a copy while turns go on.
+        report = await asyncio.to_thread(build, sources, settings.rates, only)
         if kind == "json":
             return _json(report)
         return web.Response(
@@ -57,13 +63,15 @@ class Reports:
 
     async def _timeline(self, request: web.Request) -> web.Response:
         now, books = time.time(), self._books
-        covering = (name for name, s in STEPS_S.items() if s * POINTS >= now - self._started_at)
-        span = _choice(request, "span", tuple(STEPS_S), next(covering, "24h"))
+        filled = [name for name, s in STEPS_S.items() if s * POINTS / 2 < now - self._started_at]
+        span = _choice(request, "span", tuple(STEPS_S), filled[-1] if filled else "2m")
+        step_s = STEPS_S[span]
         points = [
             {"start": start, **totals.summary()}
-            for start, totals in books.timeline.points(STEPS_S[span], now, books.totals())
+            for start, totals in books.timeline.points(step_s, now, books.totals())
+            if start + step_s > self._started_at
         ]
-        return _json({"span": span, "step_s": STEPS_S[span], "points": points})
+        return _json({"span": span, "step_s": step_s, "points": points})
 
     async def _sessions(self, request: web.Request) -> web.Response:
         only, limit = _filters(request, "limit"), request.query.get("limit", "50").strip()

@@ -10,6 +10,7 @@ from router.core.appends import Miss
 from router.core.clients import Client
 from router.core.ledger import Ledger, Split
 from router.core.records import OTHER, TurnRecord
+from router.core.verdict import SUMMARY_UNCACHED
 
 MAX_ACCOUNTS = 400
 DEPTHS = ("0-8k", "8k-32k", "32k-64k", "64k-128k", "128k+")
@@ -52,9 +53,11 @@ class Account(Struct, omit_defaults=True):
     """Those that the engine missed."""
     unnamed: Tally = field(default_factory=Tally)
     """Later turns with no session ID, and the head recomputed where their session was lost."""
-    side: Tally = field(default_factory=Tally)
-    """Title and summary requests, and what they computed."""
+    summaries: Tally = field(default_factory=Tally)
+    """Requests for a summary that did not reuse the prefix, and what they computed."""
     moves: int = 0
+    rounding_tokens: int = 0
+    """What the other clean appends re-read: the end of a prompt that filled no whole block."""
 
     def add(self, record: TurnRecord, tokens: Split, prompt: int, reread: int) -> None:
         self.ledger.add(tokens, record.route, record.output_tokens)
@@ -67,8 +70,8 @@ class Account(Struct, omit_defaults=True):
         if record.cause:
             detail = verdict.detail if verdict else None
             count(self.causes, (record.cause, detail), tokens.rewritten, record.is_break)
-        elif verdict and verdict.kind == "side":
-            self.side.add(tokens.new)
+        if verdict and verdict.kind == "side" and verdict.detail == SUMMARY_UNCACHED:
+            self.summaries.add(tokens.new + tokens.rewritten)
         if record.move:
             self.moves += 1
         if record.repaired:
@@ -86,10 +89,13 @@ class Account(Struct, omit_defaults=True):
         appends.tokens += predicted
         if miss:
             self.missed.add(tokens)
+        else:
+            self.rounding_tokens += tokens
 
     def absorb(self, other: "Account") -> None:
         self.ledger += other.ledger
         self.moves += other.moves
+        self.rounding_tokens += other.rounding_tokens
         self.depth_turns = [a + b for a, b in zip(self.depth_turns, other.depth_turns, strict=True)]
         _absorb(self.deep, other.deep)
         _absorb(self.causes, other.causes)
@@ -98,7 +104,7 @@ class Account(Struct, omit_defaults=True):
             (self.appends, other.appends),
             (self.missed, other.missed),
             (self.unnamed, other.unnamed),
-            (self.side, other.side),
+            (self.summaries, other.summaries),
         ):
             ours.add(theirs.tokens, theirs.turns)
 

@@ -72,9 +72,9 @@ class SessionBooks:
         self._books, self._held = {}, 0
         self._keep(sorted(costly, key=lambda book: -book.reread_tokens), MAX_HELD // 3)
         # Sessions seen once go first, so that a flood of them can't push out conversations.
-        going_on = [book for book in books if book.turns > 1 or book.last.route != "new"]
-        for group, most in ((going_on, MAX_HELD * 2 // 3), (books, MAX_HELD * 3 // 4)):
-            self._keep(sorted(group, key=lambda book: -book.last.ended_at), most)
+        going_on = [book for book in books if book.turns > 1 or book.held[0][2].route != "new"]
+        self._keep(sorted(going_on, key=lambda book: -book.last.ended_at), MAX_HELD * 2 // 3)
+        self._keep(reversed(books), self._held + MAX_HELD // 12)
 
     def _keep(self, books: Iterable[SessionBook], most: int) -> None:
         for book in books:

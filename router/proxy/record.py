@@ -7,7 +7,7 @@ from typing import cast
 from router.core import diagnosis
 from router.core.clients import client_of
 from router.core.dispatcher import Turn
-from router.core.ledger import Split, Usage
+from router.core.ledger import Split, Usage, split
 from router.core.node import Node
 from router.core.records import UNEXPLAINED, Move, MoveReason, TurnRecord, label
 from router.proxy.call import Call
@@ -50,7 +50,11 @@ def turn_record(
         verdict.cause if verdict else None,
     )
     if tokens and tokens.rewritten and not record.cause:
-        record.cause = _earlier_cause(turn)
+        record.cause = _cause_without_break(turn)
+    elif record.cause and verdict and verdict.detail == "model" and usage and prompt.outline:
+        # The other model's thread has the previous prompt, so its length comes from the verdict.
+        sent_before = usage.prompt * verdict.lost_bytes // max(1, prompt.outline.size)
+        record.tokens = split(usage, sent_before, 0, moved=False)
     if turn.route == "moved" and demand.home:
         record.move = Move(demand.home, _why_moved(turn, nodes.get(demand.home)), turn.prices)
     if repaired:
@@ -60,11 +64,14 @@ def turn_record(
     return record
 
 
-def _earlier_cause(turn: Turn) -> str:
-    """The verdict compares with the last prompt sent, and the ledger with the last one answered.
+def _cause_without_break(turn: Turn) -> str:
+    """The verdict compares with the last turn sent, and the ledger with the last prompt answered.
 
-    They differ when a breaking request failed and is sent again, or when a repair is given up.
+    They differ for a summary request, for a breaking request that failed and is sent again, and
+    when a repair is given up.
     """
+    if turn.prompt.verdict and turn.prompt.verdict.kind == "side":
+        return "compaction"
     if not (turn.previous and turn.prompt.outline):
         return UNEXPLAINED
     return diagnosis.compare(turn.previous.outline, turn.prompt.outline).cause or UNEXPLAINED

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from router.core.appends import Appends, keeps_missing
 from router.core.client_books import Account, Tally
 from router.core.remedies import ENGINE, NO_SESSION_ID, Remedy, remedy
-from router.core.verdict import CAUSES
+from router.core.verdict import CAUSES, SUMMARY_CACHED, SUMMARY_UNCACHED
 from router.report.costs import cost_of
 from router.report.document import Advice, Finding
 from router.settings import Rates
@@ -15,7 +15,7 @@ from router.settings import Rates
 MOVED = "moved"
 _MOST_REMEDIES = 50
 _ENOUGH_APPENDS = 10
-_WANTED = {("compaction", "summary_cached"), ("edited", "undone")}
+_WANTED = {("compaction", SUMMARY_CACHED), ("compaction", SUMMARY_UNCACHED), ("edited", "undone")}
 """Breaks that are as cheap as what the user asked for can be."""
 
 _MOVES = "Sessions changed node, and the new node computed their prefix again."
@@ -48,13 +48,15 @@ def ranked(accounts: Sequence[Account], total: Account, rates: Rates, pooled: bo
     for account in accounts:
         for saving in _savings(account, total, pooled):
             name = None if saving.cause in (ENGINE, MOVED) else account.client.name
-            key = (name, saving.remedy)
+            key = (name, saving.remedy._replace(what=saving.cause))  # One entry for one cure.
             what, advice, repair, setting = saving.remedy
             entry = entries.setdefault(
                 key, Advice(saving.cause, saving.detail, name, [], what, advice, setting, repair)
             )
             if name and account.client.version:
                 entry.versions = sorted({*entry.versions, account.client.version})
+            if (entry.what, entry.detail) != (what, saving.detail) and name:
+                entry.what, entry.detail = remedy(saving.cause).what, None
             entry.turns += saving.turns
             entry.saved_tokens += round(saving.tokens)
             work[key].append((account.model, saving.tokens))
@@ -75,10 +77,9 @@ def _savings(account: Account, total: Account, pooled: bool) -> Iterator[_Saving
         return _Saving(cause, detail, found, tally.turns, tally.tokens * kept)
 
     for (cause, detail), tally in account.causes.items():
-        if (cause, detail) == ("compaction", "summary_uncached"):
-            yield of_client(cause, detail, Tally(tally.turns, account.side.tokens))
-        elif cause in CAUSES and (cause, detail) not in _WANTED:
+        if cause in CAUSES and (cause, detail) not in _WANTED:
             yield of_client(cause, detail, tally)
+    yield of_client("compaction", SUMMARY_UNCACHED, account.summaries)
     if account.unnamed.turns:
         yield of_client(NO_SESSION_ID, None, account.unnamed)
     yield _Saving(ENGINE, None, remedy(ENGINE), account.missed.turns, account.missed.tokens)

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from router.core.appends import Appends, keeps_missing
+from router.core.appends import keeps_missing
 from router.core.client_books import DEPTHS, Account, Tally, total
 from router.core.records import TurnRecord
 from router.report import advice
 from router.report.costs import cost_of
-from router.report.document import VERSION, CauseRow, DepthRow, RepairRow, Report, Row
+from router.report.document import VERSION, CauseRow, DepthRow, Finding, RepairRow, Report, Row
 from router.settings import Rates
 
 FILTERS = ("client", "model", "tenant")
@@ -19,7 +19,7 @@ _ENOUGH_TURNS = 20
 
 class Sources(NamedTuple):
     accounts: Sequence[Account]
-    appends: Mapping[str, Appends]
+    engines: list[Finding]
     since: float
     until: float
     replicas: int = 1
@@ -52,7 +52,7 @@ def build(sources: Sources, rates: Rates, only: Mapping[str, str]) -> Report:
         f"{best.name} {best.version}".rstrip() if best else None,
         *(whole, clients, models, tenants),
         advice.ranked(accounts, summed, rates, sources.pooled),
-        list(advice.findings(sources.appends)),
+        sources.engines,
     )
 
 
@@ -96,6 +96,7 @@ def _row(name: str, version: str, summed: Account, members: Sequence[Account], r
         appends=summed.appends.turns,
         missed_appends=summed.missed.turns,
         missed_append_tokens=summed.missed.tokens,
+        rounding_tokens=summed.rounding_tokens,
         engine_at_fault=keeps_missing(summed.missed.turns, summed.appends.turns),
         repairs=_repairs(summed, members, rates),
     )

@@ -69,6 +69,8 @@ class Row(Struct):
     appends: int
     missed_appends: int
     missed_append_tokens: int
+    rounding_tokens: int
+    """The part of `evicted` that is only the engine's rounding to whole blocks."""
     engine_at_fault: bool
     """Whether the engine keeps missing its clean appends."""
     repairs: list[RepairRow]

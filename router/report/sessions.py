@@ -42,16 +42,21 @@ def summary(book: SessionBook) -> Document:
 
 
 def in_full(book: SessionBook) -> Document:
-    return summary(book) | {"history": [_turn(number, record) for number, _, record in book.held]}
+    threads: dict[int, int] = {}
+    history = [
+        _turn(number, threads.setdefault(record.thread, len(threads) + 1), record)
+        for number, _, record in book.held
+    ]
+    return summary(book) | {"history": history}
 
 
-def _turn(number: int, record: TurnRecord) -> Document:
+def _turn(number: int, thread: int, record: TurnRecord) -> Document:
     tokens, verdict, move = record.tokens, record.verdict, record.move
     assert tokens is not None
     turn: Document = {
         "number": number,
         "ended_at": record.ended_at,
-        "thread": f"{record.thread:016x}",
+        "thread": thread,
         "node": record.node,
         "route": record.route,
         "tokens": tokens._asdict(),

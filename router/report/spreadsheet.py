@@ -10,7 +10,7 @@ from router.report.document import Report, Row
 _PLAIN = (
     *("name", "version", "turns", "prompt_tokens", "retention", "miss_rate", "relative_prefill"),
     *("recomputed_tokens", "breaks", "breaks_per_100_turns", "deep_rereads", "deep_token_share"),
-    *("appends", "missed_appends", "missed_append_tokens"),
+    *("appends", "missed_appends", "missed_append_tokens", "rounding_tokens"),
 )
 _FORMULA_MARKS = ("=", "+", "-", "@")
 

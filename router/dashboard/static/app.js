@@ -117,7 +117,7 @@ function tokenForm() {
       "form",
       { onsubmit },
       h("label", { for: "token" }, "Admin token"),
-      h("input", { id: "token", type: "password", autocomplete: "current-password", required: "" }),
+      h("input", { id: "token", type: "password", autocomplete: "one-time-code", required: "" }),
       h("button.primary", "Open"),
       h("p.bad", { role: "alert" }, hasToken() && "That token was refused."),
     ),

@@ -41,7 +41,7 @@ export function swatch(bucket) {
 export function meter(value, most, bucket) {
   const width = share(Math.min(value, most), most);
   const look = bucket ? { fill: paint(bucket) } : { class: "level" };
-  return h("svg.meter", { "aria-hidden": true }, h("rect", { width, height: "100%", ...look }));
+  return h("svg.meter", { "aria-hidden": true }, h("rect", { width, height: "100%", rx: 3, ...look }));
 }
 
 /** Tokens by bucket, side by side. The bar is full at `most`. */
@@ -89,7 +89,7 @@ export function sparkline(values, floor) {
 }
 
 /**
- * Stacked columns. Each of `bars` has `tokens`, and may have a `tick` below and a `mark` above.
+ * Stacked columns. Each of `bars` has `tokens`, and may have a `tick` below and `marks` above.
  * The pointer or the arrow keys pick one: `onPick` gets its index, or null.
  */
 export function columns({ bars, buckets, label, picked, pickedText, onPick }) {
@@ -115,7 +115,7 @@ export function columns({ bars, buckets, label, picked, pickedText, onPick }) {
     return h(
       "g",
       pieces,
-      bar.mark && h("text.mark", { x: x(index + 0.5), y: y(below) - 5 }, bar.mark),
+      bar.marks?.map((mark, row) => h("text.mark", { x: x(index + 0.5), y: y(below) - 5 - 11 * row }, mark)),
       bar.tick && h("text.x", { x: x(index + 0.5), y: PLOT_HEIGHT + 18 }, bar.tick),
     );
   });

@@ -77,11 +77,12 @@ function tiles(status, report, points) {
 
 function timelineCard({ span, step_s: step, points }, view) {
   const time = (unixTime) => clock(unixTime, step < 60);
+  const every = points.length > 30 ? 15 : 5;
   const bars = points.map(({ start, tokens, turns }, index) => ({
     id: start,
     tokens,
     caption: `${time(start)} to ${time(start + step)}, ${counted(turns, "turn")}`,
-    tick: (start / step) % 15 === 0 && index < points.length - 2 && time(start),
+    tick: (start / step) % every === 0 && index > 0 && index < points.length - 2 && time(start),
   }));
   const caption = `Last ${SPANS[span]}, ${counted(sum(points.map((point) => point.turns)), "turn")}`;
   const switches = choices("Span of time", SPANS, span, (value) => view.reload({ span: value }));

@@ -108,7 +108,11 @@ function causeTags(row) {
 }
 
 export function causesCard(total, size) {
-  const others = ["moved", "evicted"].map((bucket) => ({ cause: bucket, bucket, tokens: total.tokens[bucket] }));
+  const others = [
+    { cause: "moved", bucket: "moved", tokens: total.tokens.moved },
+    { cause: "evicted", bucket: "evicted", tokens: total.tokens.evicted - total.rounding_tokens },
+    { cause: "block rounding", bucket: "evicted", tokens: total.rounding_tokens },
+  ];
   const rows = [...total.causes, ...others.filter((row) => row.tokens)].sort((a, b) => b.tokens - a.tokens);
   const most = rows[0]?.tokens;
   const details = (row) => Object.entries(row.details ?? {}).map(([d, n]) => `${causeName(d)}: ${whole(n)}`);

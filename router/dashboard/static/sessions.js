@@ -18,6 +18,7 @@ const REASONS = {
   failed: "Its home failed this request, or could not take it.",
   pinned: "The new node holds the response that this turn continues.",
 };
+const PLACES = { tools: "the tools", system: "the system prompt", settings: "the settings" };
 const MOST_MOVES = 12;
 
 const sessionName = (session) => session.session_id ?? `no ID · ${session.key.slice(0, 8)}`;
@@ -91,11 +92,11 @@ export const sessionPage = {
 
 function events(turn) {
   const { repair, move } = turn;
-  const place = typeof turn.at === "number" ? `message ${turn.at}` : turn.at;
+  const place = typeof turn.at === "number" ? `message ${turn.at}` : PLACES[turn.at];
   const detail = turn.detail ? ` (${causeName(turn.detail)})` : "";
   const saved = repair && `${repair.dry_run ? "dry run: would save" : "saved"} ${compact(repair.saved_tokens)}`;
   return [
-    turn.cause && ["break", `${turn.cause}${detail}${place ? ` at ${place}` : ""}`],
+    turn.cause && ["break", `${turn.cause}${turn.verdict === "break" ? " break" : ""}${detail}${place ? ` in ${place}` : ""}`],
     repair && ["repair", `${repair.rules.join(", ")} repair, ${saved}`],
     move && ["move", `moved from ${move.from}`],
     turn.engine_missed && ["engine miss", "the engine missed a clean append"],
@@ -108,13 +109,14 @@ function turnsCard(session, view) {
   const bars = turns.map((turn, index) => ({
     id: turn.number,
     tokens: turn.tokens,
-    caption: [`Turn ${turn.number} on ${turn.node}`, ...events(turn).map(([, text]) => text)].join(" · "),
+    caption: [`Turn ${turn.number}, thread ${turn.thread}, on ${turn.node}`, ...events(turn).map(([, text]) => text)].join(" · "),
     tick: index % every === 0 && String(turn.number),
-    // One mark fits above a bar, and a later kind of event says more than an earlier one.
-    mark: MARKS[events(turn).at(-1)?.[0]],
+    marks: events(turn).map(([kind]) => MARKS[kind]),
   }));
   const thinned = turns.length < session.turns;
-  const caption = thinned ? `The newest and the costliest ${turns.length} of its turns` : counted(turns.length, "turn");
+  const threads = Math.max(...turns.map((turn) => turn.thread));
+  const shown = thinned ? `The newest and the costliest ${turns.length} of its turns` : counted(turns.length, "turn");
+  const caption = threads > 1 ? `${shown}, in ${threads} threads: sub-agents and side requests have their own` : shown;
   const key = h("p.marks", Object.entries(MARKS).map(([name, mark]) => h("span", h("b", mark), ` ${name}`)));
   return tokensCard({ title: "Turn by turn", caption, bars, key }, view);
 }
@@ -125,6 +127,7 @@ function turnTable(name, turns, buckets = []) {
     name,
     [
       ["turn", (turn) => whole(turn.number)],
+      ["thread", (turn) => whole(turn.thread), "wide"],
       ["time", (turn) => clock(turn.ended_at), "wide"],
       ["node", (turn) => named(turn.node), "wide"],
       ["what happened", happened, "text"],
