@@ -1,0 +1,91 @@
+"""Writes docs/settings.md from the code: `uv run python -m tests.manual.settings_page`."""
+
+import json
+from itertools import groupby
+
+import msgspec
+from msgspec import inspect
+
+from router import config
+from router.serving import NEED_RESTART
+from router.settings import NodeSettings
+from tests.needs import ROOT
+
+PAGE = ROOT / "docs" / "settings.md"
+OPENING = """\
+# Settings
+
+`kvhome serve` takes each setting from a flag, else a variable, else the `--config` file.
+
+| where | example |
+|---|---|
+| flag | `--port 9000`, or for any setting `--set limits.body_mib=128` |
+| variable | `KVHOME_PORT=9000`, `KVHOME_LIMITS_BODY_MIB=128`; lists take commas |
+| file | as below; `KVHOME_CONFIG` may name it |
+
+```toml
+nodes = ["http://gpu-1:8000", { url = "http://gpu-2:8000", name = "big", weight = 2 }]
+pool = "pool:8002"
+
+[limits]
+body_mib = 128
+
+[access.keys]
+research = ["key-1", "key-2"]
+```
+
+`KVHOME_ADMIN_TOKEN`, `KVHOME_POOL_TOKEN` and `KVHOME_REPAIR` are short for their settings, and
+`KVHOME_ACCESS_KEYS` takes `TENANT=KEY` pairs. An unknown name in a flag or the file is an error.
+SIGHUP reloads the file; settings marked † change only at a restart.
+"""
+UNITS = {
+    "_per_s": "per second",
+    "_per_gpu_s": "tokens per second",
+    "_kib": "KiB",
+    "_watts": "watts",
+    "_s": "seconds",
+    "_mib": "MiB",
+    "_tokens": "tokens",
+    "port": "port",
+    "_ratio": "ratio",
+}
+KINDS = {
+    inspect.BoolType: "true or false",
+    inspect.IntType: "count",
+    inspect.FloatType: "number",
+    inspect.ListType: "list",
+    inspect.DictType: "table",
+}
+
+
+def unit(name, kind):
+    while isinstance(kind, inspect.Metadata | inspect.UnionType):
+        kind = kind.type if isinstance(kind, inspect.Metadata) else kind.types[0]
+    if isinstance(kind, inspect.LiteralType):
+        return ", ".join(f"`{value}`" for value in kind.values)
+    is_number = isinstance(kind, inspect.IntType | inspect.FloatType)
+    named = (word for ending, word in UNITS.items() if is_number and name.endswith(ending))
+    return next(named, KINDS.get(type(kind), "text"))
+
+
+def row(name, field):
+    default = None if field.default is msgspec.NODEFAULT else field.default
+    shown = "" if default in (None, "") else f"`{json.dumps(default)}`"
+    mark = " †" if name in (*NEED_RESTART, "tls.cert", "tls.key") else ""
+    effect = field.type.extra_json_schema["description"]
+    return f"| `{name.rpartition('.')[2]}`{mark} | {unit(name, field.type)} | {shown} | {effect} |"
+
+
+def table(title, fields):
+    rows = "\n".join(row(name, field) for name, field in fields)
+    return f"\n## {title}\n\n| setting | unit | default | effect |\n|---|---|---|---|\n{rows}\n"
+
+
+def page():
+    sections = groupby(config.fields(), key=lambda entry: entry[0].rpartition(".")[0])
+    tables = [table(f"`[{name}]`" if name else "Top level", fields) for name, fields in sections]
+    return OPENING + "".join(tables) + table("A table in `nodes`", config.fields(NodeSettings))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
