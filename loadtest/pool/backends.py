@@ -42,13 +42,13 @@ def seaweedfs(where: Processes, program: str) -> Store:
     for name, port in ports.items():
         socket = Path(f"/tmp/seaweedfs-{name.replace('.', '-')}-{port}.sock")
         where.callback(socket.unlink, missing_ok=True)
-    # A new master makes writers wait 15 s for any volume after the first.
-    one_volume = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-    server = where.start("seaweedfs", ports["s3"], command, S3_KEYS | one_volume)
+    server = where.start("seaweedfs", ports["s3"], command, S3_KEYS)
     server.wait_for(server.url + "/status")
     shell = [program, "shell", f"-master={host}:{ports['master']}.{ports['master.grpc']}"]
     order = f"s3.bucket.create -name {_BUCKET}\n".encode()
     subprocess.run(shell, input=order, capture_output=True, check=True, timeout=START_S)
+    for _ in range(2):  # Once it has a volume, a new master takes no write for some ten seconds.
+        server.wait_for(f"http://{host}:{ports['master']}/dir/assign?collection={_BUCKET}")
     return Store(f"s3://{_BUCKET}", f"endpoint={server.url}", server, server)
 
 

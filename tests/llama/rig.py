@@ -93,6 +93,7 @@ class Chat:
 class Node:
     engine: object
     url: str
+    model: object
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Rig:
         engine = await asyncio.to_thread(self.engine, *flags, model=model)
         url = await self.agent(engine.port, **options)
         await eventually(lambda: self.health(url))
-        return Node(engine, url)
+        return Node(engine, url, model)
 
     async def health(self, url):
         async with self.http.get(url + "/health") as reply:
