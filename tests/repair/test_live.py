@@ -137,9 +137,11 @@ async def test_the_header_tells_what_the_engine_saved_and_what_usage_gained(rig,
         reply = await gateway.send(talk.body(), session="s")
         counted[rules] = node.counters.computed_tokens, reply.json["usage"]["prompt_tokens"]
     _, saved, added = figures(reply.headers)
-    # A placeholder is short, so without repair the engine computes less than was cached.
     assert saved == pytest.approx(counted["off"][0] - counted[rule][0], rel=0.1, abs=32)
     assert added == pytest.approx(counted[rule][1] - counted["off"][1], rel=0.1, abs=16)
+    [row] = (await gateway.admin("/api/report")).json["total"]["repairs"]
+    assert (row["rules"], row["turns"]) == ([rule], 1)
+    assert row["saved_tokens"] == pytest.approx(saved, abs=32)
 
 
 @pytest.mark.parametrize(
