@@ -1,11 +1,20 @@
 """What the command lines here have in common."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import click
 
 HELP = {"show_default": True, "help_option_names": ["-h", "--help"]}
+
+peers_option = click.option(
+    "--peers",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=Path.home() / ".cache" / "kvhome" / "peers",
+    show_default="~/.cache/kvhome/peers",
+    help="The peers' virtual environment. It is made if they are not in it.",
+)
 
 
 class Positive(click.ParamType):  # type: ignore[type-arg, unused-ignore]

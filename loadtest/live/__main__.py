@@ -16,7 +16,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from loadtest.options import HELP
+from loadtest.options import HELP, peers_option
 
 ROUTERS = ("vllm-router", "smg", "vllm-router-hash", "smg-hash", "vllm-router-round-robin")
 _FIGURES = {"hit_rate": "hit rate", "retention": "retention"}
@@ -39,13 +39,7 @@ _TOLERANCE = 0.02
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of the workload.")
 @click.option("--pool", is_flag=True, help="Give every server an agent, and all of them one pool.")
 @click.option("--llama-server", default="llama-server", help="The program.")
-@click.option(
-    "--peers",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=Path.home() / ".cache" / "kvhome" / "peers",
-    show_default="~/.cache/kvhome/peers",
-    help="The peers' virtual environment. It is made if they are not in it.",
-)
+@peers_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("engine_flags", nargs=-1)
 def main(routers: tuple[str, ...], llama_server: str, as_json: bool, **sizes: Any) -> None:
