@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 from rich.console import Console
 
+from loadtest.options import HELP, peers_option
 from loadtest.overhead.workloads import WORKLOADS, WrongReply
 
 GATEWAYS = ("kvhome", "vllm-router", "smg", "vllm-router-hash", "smg-hash", "haproxy")
@@ -19,7 +20,7 @@ GATEWAYS = ("kvhome", "vllm-router", "smg", "vllm-router-hash", "smg-hash", "hap
 
 @click.command(
     help=__doc__,
-    context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
+    context_settings=HELP,
     epilog="Example: python -m loadtest.overhead -g kvhome -g smg -w agent -- --workers 2",
 )
 @click.option(
@@ -34,13 +35,7 @@ GATEWAYS = ("kvhome", "vllm-router", "smg", "vllm-router-hash", "smg-hash", "hap
     help="Default: all.",
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
-@click.option(
-    "--peers",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=Path.home() / ".cache" / "kvhome" / "peers",
-    show_default="~/.cache/kvhome/peers",
-    help="The peers' virtual environment. It is made if they are not in it.",
-)
+@peers_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("kvhome_flags", nargs=-1)
 def main(
