@@ -1,8 +1,9 @@
 """The report as tables for a terminal."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from decimal import Decimal
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -24,27 +25,27 @@ def as_text(report: Report, to_terminal: bool) -> str:
     if not (to_terminal and console.is_terminal):
         console = Console(file=io.StringIO(), width=_PIPE_WIDTH, color_system=None)
     with console.capture() as captured:
-        for part in _parts(report):
+        for part in _parts(report, roomy=console.width >= 100):
             console.print(part)
     return "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
 
 
-def _parts(report: Report) -> Iterator[RenderableType]:
+def _parts(report: Report, roomy: bool) -> Iterator[RenderableType]:
     total = report.total
     if not total.turns:
         yield Text(f"No answered turn {'matches ' + _filters(report) if report.only else 'yet'}.")
         return
     yield _summary(report)
     for finding in report.engines:
+        missed = f"missed {finding.missed:,} of the last {finding.appends:,} clean appends"
         yield Text.assemble(
-            (f"\n{finding.node} missed {finding.missed} of its last {finding.appends} ", "bold"),
-            ("clean appends. That is not the clients' fault. ", "bold"),
+            (f"\n{', '.join(finding.nodes)} {missed}. That is not the clients' fault. ", "bold"),
             finding.explanation,
         )
-    yield from _groups("client", report.clients, report)
-    yield from _groups("model", report.models, report)
+    yield from _groups("client", report.clients, report, roomy)
+    yield from _groups("model", report.models, report, roomy)
     if any(row.name for row in report.tenants):
-        yield from _groups("tenant", report.tenants, report)
+        yield from _groups("tenant", report.tenants, report, roomy)
     yield from _causes(total)
     yield _table(
         ("prompt length", "turns", "deep re-reads", "per 1,000 turns", "of re-read tokens"),
@@ -86,7 +87,7 @@ def _summary(report: Report) -> Table:
         "their cost": f"{_cost(total.cost, report.rates.currency)} (estimated)"
         if total.cost
         else "set rates.prefill_tokens_per_gpu_s for an estimate",
-        "best client": report.best_client and f"{report.best_client}: the 1.0x of prefill below",
+        "best client": report.best_client and f"{report.best_client}, the measure of prefill",
     }
     table = Table.grid(padding=(0, 2))
     for name, value in rows.items():
@@ -95,19 +96,23 @@ def _summary(report: Report) -> Table:
     return table
 
 
-def _groups(by: str, rows: list[Row], report: Report) -> Iterator[RenderableType]:
-    def cells(row: Row) -> Iterator[str | int]:
-        yield f"{label(row.name) or '(none)'} {row.version}".rstrip()
-        yield from (row.turns, percent(row.miss_rate))
-        yield "-" if row.relative_prefill is None else f"{row.relative_prefill:.1f}x"
-        yield from (f"{row.breaks_per_100_turns or 0:.1f}", row.recomputed_tokens, row.deep_rereads)
-        if report.total.cost:
-            yield _brief_cost(row.cost, report.rates.currency)
-        yield _main_loss(row)
-
-    names = (by, "turns", "miss", "prefill", "breaks\n/100", "re-read", "deep")
-    cost = ("cost\n(est.)",) if report.total.cost else ()
-    yield _table((*names, *cost, "mostly"), ([*cells(row)] for row in rows[:_MOST_ROWS]))
+def _groups(by: str, rows: list[Row], report: Report, roomy: bool) -> Iterator[RenderableType]:
+    columns: dict[str, Callable[[Row], str | int]] = {
+        by: lambda row: f"{label(row.name) or '(none)'} {row.version}".rstrip(),
+        "turns": lambda row: row.turns,
+        "miss": lambda row: percent(row.miss_rate),
+        "prefill": lambda r: "-" if r.relative_prefill is None else f"{r.relative_prefill:.1f}x",
+        "breaks\n/100": lambda row: f"{row.breaks_per_100_turns or 0:.1f}",
+        "re-read": lambda row: row.recomputed_tokens,
+    }
+    if roomy:
+        columns["deep\nre-reads"] = lambda row: row.deep_rereads
+    if cost := next((row.cost for row in rows if row.cost), None):
+        unit, currency = list(_amounts(cost, report.rates.currency))[-1], report.rates.currency
+        columns[f"est.\n{unit}"] = lambda r: _amounts(r.cost, currency)[unit] if r.cost else "-"
+    columns["mostly"] = _main_loss
+    lines = ([cell(row) for cell in columns.values()] for row in rows[:_MOST_ROWS])
+    yield _table(list(columns), lines)
     if len(rows) > _MOST_ROWS:
         yield Text(f"and {len(rows) - _MOST_ROWS} more: see --format csv", "dim")
 
@@ -132,36 +137,33 @@ def _causes(total: Row) -> Iterator[RenderableType]:
 
 
 def _remedy(number: int, remedy: Advice, currency: str) -> Iterator[RenderableType]:
-    who = f"{remedy.client} {', '.join(remedy.versions[:3])}".rstrip() if remedy.client else "you"
-    cost = f", {_cost(remedy.saved, currency)}" if remedy.saved and remedy.saved_tokens else ""
-    yield Text.assemble(
-        (f"\n{number:>2}. {remedy.saved_tokens:,} tokens", "bold"), f"{cost}, by {who}"
-    )
+    who = f"{remedy.client or 'the cluster'} {', '.join(remedy.versions[:3])}".rstrip()
+    yield Text(f"\n{number:>2}. {who}: {remedy.saved_tokens:,} tokens", "bold")
+    cost = f"({_cost(remedy.saved, currency)})" if remedy.saved and remedy.saved_tokens else None
     repair = remedy.repair and f"Or let the gateway mend it: --repair {remedy.repair}"
-    lines = (remedy.what, remedy.advice, remedy.setting, repair)
+    lines = (cost, remedy.what, remedy.advice, remedy.setting, repair)
     yield Padding(Text("\n".join(filter(None, lines))), (0, 0, 0, 4))
 
 
 def _cost(cost: Cost, currency: str) -> str:
+    return ", ".join(f"{amount} {unit}" for unit, amount in _amounts(cost, currency).items())
+
+
+def _amounts(cost: Cost, currency: str) -> dict[str, str]:
+    """By unit, to three significant digits but for large ones."""
     amounts = {"GPU s": cost.gpu_seconds, "kWh": cost.kwh, currency: cost.money}
-    return ", ".join(f"{_amount(n)} {unit}" for unit, n in amounts.items() if n is not None)
-
-
-def _brief_cost(cost: Cost | None, currency: str) -> str:
-    return _cost(cost, currency).split(", ")[-1] if cost else "-"
-
-
-def _amount(value: float) -> str:
-    if value >= 100 or not value:
-        return f"{value:,.0f}"
-    return f"{value:.2f}" if value >= 0.1 else f"{value:.6f}".rstrip("0").removesuffix(".")
+    return {
+        unit: f"{n:,.0f}" if n >= 100 else format(Decimal(f"{n:.3g}"), "f")
+        for unit, n in amounts.items()
+        if n is not None
+    }
 
 
 def _table(names: Sequence[str], rows: Iterable[Sequence[str | int]]) -> Padding:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(names[0], overflow="fold")
     for name in names[1:]:
-        table.add_column(name, justify="left" if name == "mostly" else "right", no_wrap=True)
+        table.add_column(Text(name), justify="left" if name == "mostly" else "right", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(cell if isinstance(cell, str) else f"{cell:,}") for cell in row))
     return Padding(table, (1, 0, 0, 0), expand=False)

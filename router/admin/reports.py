@@ -48,7 +48,7 @@ class Reports:
         own = msgspec.msgpack.encode(self._books.clients.accounts())
         sources = Sources(
             [*msgspec.msgpack.decode(own, type=list[Account]), *chain(*others)],
-            *(list(findings(self._books.appends)), self._started_at, time.time(), 1 + len(others)),
+            *(findings(self._books.appends), self._started_at, time.time(), 1 + len(others)),
             pooled=bool(settings.pool or settings.pool_dir),
         )
         # A full table takes tens of milliseconds, so a thread sums a copy while turns go on.

@@ -1,15 +1,15 @@
 """Ranks the remedies by the tokens that they would save, and finds the engines at fault."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from router.core.appends import Appends, keeps_missing
+from router.core.appends import Appends, Miss, keeps_missing
 from router.core.client_books import Account, Tally
 from router.core.remedies import ENGINE, NO_SESSION_ID, Remedy, remedy
 from router.core.verdict import CAUSES, SUMMARY_CACHED, SUMMARY_UNCACHED
 from router.report.costs import cost_of
-from router.report.document import Advice, Finding
+from router.report.document import Advice, Finding, Suspect
 from router.settings import Rates
 
 MOVED = "moved"
@@ -25,11 +25,11 @@ _WITH_POOL = Remedy(
     "Drain a node before it stops, and check that the pool has room and that every node uses it.",
 )
 _EXPLANATIONS = {
-    "no_cache": "It finds nothing at all: prefix caching is off, the engine reports no cached "
+    "no_cache": "Nothing is found at all: prefix caching is off, the engine reports no cached "
     "tokens, or the chat template begins with a value that changes.",
-    "eviction": "It has lost whole histories: its cache is probably too small for its sessions, "
+    "eviction": "Whole histories are lost: the cache is probably too small for the sessions, "
     "or the chat template changes something near the system prompt.",
-    "template": "It finds the start of the history but not its end: the chat template probably "
+    "template": "The history is found only in part: the chat template probably "
     "rewrites earlier turns, as many do with reasoning.",
 }
 
@@ -87,15 +87,20 @@ def _savings(account: Account, total: Account, pooled: bool) -> Iterator[_Saving
     yield _Saving(MOVED, None, moves, account.moves, account.ledger.tokens.moved)
 
 
-def findings(by_node: Mapping[str, Appends]) -> Iterator[Finding]:
+def findings(by_node: Mapping[str, Appends]) -> list[Finding]:
+    found: dict[Suspect, Finding] = {}
     for node, appends in sorted(by_node.items()):
         misses, recent = appends.recent_misses(), len(appends.recent)
-        if not keeps_missing(missed := misses.total(), recent):
-            continue
-        finding = Finding(node, "eviction", recent, missed, "")
-        if misses["everything"] >= 0.9 * recent:
-            finding.suspect = "no_cache"
-        elif misses["tail"] * 2 > missed:
-            finding.suspect = "template"
-        finding.explanation = _EXPLANATIONS[finding.suspect]
-        yield finding
+        if keeps_missing(misses.total(), recent):
+            suspect = _suspect(misses, recent)
+            finding = found.setdefault(suspect, Finding([], suspect, 0, 0, _EXPLANATIONS[suspect]))
+            finding.nodes.append(node)
+            finding.appends += recent
+            finding.missed += misses.total()
+    return list(found.values())
+
+
+def _suspect(misses: Counter[Miss], appends: int) -> Suspect:
+    if misses["everything"] >= 0.9 * appends:
+        return "no_cache"
+    return "template" if misses["tail"] * 2 > misses.total() else "eviction"

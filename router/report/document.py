@@ -8,6 +8,8 @@ from router.settings import Rates
 
 VERSION = 1
 
+Suspect = Literal["no_cache", "eviction", "template"]
+
 
 class Cost(Struct):
     """An estimate from the operator's rates. A figure whose rate is not set is None."""
@@ -92,13 +94,13 @@ class Advice(Struct):
 
 
 class Finding(Struct):
-    """A node that keeps missing clean appends."""
+    """The nodes that keep missing clean appends in the same way."""
 
-    node: str
-    suspect: Literal["no_cache", "eviction", "template"]
+    nodes: list[str]
+    suspect: Suspect
     appends: int
     missed: int
-    """Both count only its recent clean appends."""
+    """Both count only their recent clean appends."""
     explanation: str
 
 

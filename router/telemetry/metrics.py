@@ -31,10 +31,8 @@ class _Page(PrometheusMetricReader):
         super().__init__(
             disable_target_info=True, scope_info_enabled=False, registry=self._own_registry
         )
+        self._collector._callback = None  # There are no instruments: `render` is given the data.
         ProcessCollector(registry=self._own_registry)
-
-    def collect(self, timeout_millis: float = 0) -> None:
-        """There are no instruments to read: `render` is given the data."""
 
     def render(self, data: export.MetricsData) -> bytes:
         self._receive_metrics(data)

@@ -21,7 +21,7 @@ BAD = [
 
 def report(records, only=None, **rates):
     books = booked(records)
-    sources = Sources(books.clients.accounts(), list(findings(books.appends)), 0, 1)
+    sources = Sources(books.clients.accounts(), findings(books.appends), 0, 1)
     return build(sources, Rates(**rates), only or {})
 
 
@@ -93,7 +93,7 @@ def test_remedies_are_ranked_by_tokens_and_name_the_clients_own_setting():
 def test_a_node_is_cleared_once_it_has_stopped_missing():
     append = {"clean_append": True, "predicted_tokens": 9000}
     misses, hits = [record(evicted=9000, **append)] * 30, [record(cached=9000, **append)] * 200
-    assert [finding.node for finding in report(misses + hits[:100]).engines] == ["a"]
+    assert [finding.nodes for finding in report(misses + hits[:100]).engines] == [["a"]]
     assert report(misses + hits).engines == []
     assert report(misses[:4]).engines == []
 

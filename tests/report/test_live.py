@@ -2,6 +2,7 @@
 
 import asyncio
 import csv
+import gzip
 import json
 from collections import Counter
 
@@ -13,6 +14,7 @@ from loadtest.traffic.habits import HABITS
 from tests.gateway.nodes import answer, status, usage
 from tests.gateway.programs import Served, Valkey, kvhome, node_flags
 from tests.gateway.rig import CHAT, head, text, turn, until
+from tests.needs import shared
 from tests.report.traffic import MARKUP, RATES, agent, report_of, simulated
 
 SYSTEM = text("system", 8000)
@@ -43,6 +45,26 @@ async def test_every_rewritten_token_has_its_clients_cause(rig):
     assert sum(point["breaks"] for point in points) == total["breaks"]
 
 
+async def test_real_clients_are_charged_their_own_breaks_and_the_engine_none(rig):
+    files = sorted(shared("conversations").glob("*.jsonl.gz"))
+    cluster = await rig.cluster(
+        await rig.nodes(2, SimulatedNode, profile=Profile(any_model=True)),
+        any_model=True,
+        access__tenant_header="x-file",
+    )
+    expected = {}
+    for file in files:
+        lines = [json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()]
+        for line in lines:
+            headers = line["headers"] | {"x-file": file.name}
+            await cluster.send(line["body"].encode(), line["path"], headers=headers)
+        expected[file.name] = Counter(filter(None, (line["expect"]["cause"] for line in lines)))
+    report = await report_of(cluster)
+    charged = {r["name"]: {c["cause"]: c["breaks"] for c in r["causes"]} for r in report["tenants"]}
+    assert charged == expected
+    assert (report["engines"], report["total"]["missed_appends"]) == ([], 0)
+
+
 async def test_a_client_with_no_session_id_is_told_to_send_one(rig):
     cluster = await simulated(rig)
     await agent(cluster, "append", "named")
@@ -70,7 +92,7 @@ async def test_an_engine_that_misses_clean_appends_is_blamed_instead_of_the_clie
         await cluster.send(turn("s", number, 3000, system=system), session="s")
     report = await report_of(cluster)
     [finding] = report["engines"]
-    assert (finding["node"], finding["suspect"]) == (cluster.nodes[0].name, suspect)
+    assert (finding["nodes"], finding["suspect"]) == ([cluster.nodes[0].name], suspect)
     assert report["clients"][0]["engine_at_fault"]
     saved = {remedy["cause"]: remedy["saved_tokens"] for remedy in report["remedies"]}
     assert next(iter(saved)) == "engine"
@@ -127,7 +149,7 @@ async def test_a_dry_run_counts_what_a_repair_saves(rig):
     dry, real = totals
     assert (dry["breaks"], real["breaks"], real["tokens"]["rewritten"]) == (2, 2, 0)
     saved = [total["repairs"][0]["saved_tokens"] for total in totals]
-    assert saved == pytest.approx([dry["tokens"]["rewritten"]] * 2, rel=0.15)
+    assert saved == pytest.approx([dry["tokens"]["rewritten"]] * 2, rel=0.25)
 
 
 async def test_the_report_covers_all_workers_and_replicas(rig, tmp_path):

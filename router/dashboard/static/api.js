@@ -22,6 +22,9 @@ export const get = async (path, query = {}) => (await call(path, query)).json();
 /** A plain link could not carry the token. */
 export async function download(format, only) {
   const url = URL.createObjectURL(await (await call("report", { ...only, format })).blob());
-  Object.assign(document.createElement("a"), { href: url, download: `kvhome-report.${format}` }).click();
+  Object.assign(document.createElement("a"), {
+    href: url,
+    download: `kvhome-report.${format}`,
+  }).click();
   URL.revokeObjectURL(url);
 }

@@ -17,12 +17,19 @@ const reportPage = {
   load: ({ only }) => Promise.all([get("report", only), get("sessions", { ...only, limit: 10 })]),
   draw([report, sessions], { only, linkTo }) {
     const save = (format) =>
-      h("button", { onclick: () => download(format, only).catch(refresh) }, `Save ${format.toUpperCase()}`);
+      h(
+        "button",
+        { onclick: () => download(format, only).catch(refresh) },
+        `Save ${format.toUpperCase()}`,
+      );
     const sections = reportSections(report, linkTo);
     const filtered = Object.keys(only).length > 0;
     if (filtered && sessions.length) sections.splice(-1, 0, sessionsCard(sessions, {}));
     const everything = filtered && h("a.more", { href: "#/report" }, "Whole report");
-    return [pageHead(reportTitle(only), reportSpan(report), everything, save("csv"), save("html")), sections];
+    return [
+      pageHead(reportTitle(only), reportSpan(report), everything, save("csv"), save("html")),
+      sections,
+    ];
   },
 };
 
@@ -47,7 +54,10 @@ let newestLoad = 0;
 async function navigate() {
   const [path, query] = location.hash.slice(1).split("?");
   const [section = "", key] = path.split("/").filter((part) => part);
-  const pages = new Map([["report", reportPage], ["sessions", key ? sessionPage : sessionList]]);
+  const pages = new Map([
+    ["report", reportPage],
+    ["sessions", key ? sessionPage : sessionList],
+  ]);
   page = pages.get(section) ?? overview;
   data = failure = null;
   const only = page === reportPage ? Object.fromEntries(new URLSearchParams(query)) : {};
@@ -59,7 +69,10 @@ async function navigate() {
 async function refresh() {
   clearTimeout(timer);
   const load = ++newestLoad;
-  const outcome = await page.load(view).then((loaded) => ({ loaded }), (error) => ({ error }));
+  const outcome = await page.load(view).then(
+    (loaded) => ({ loaded }),
+    (error) => ({ error }),
+  );
   if (load !== newestLoad) return;
   failure = outcome.error;
   if (!failure) [data, loadedAt] = [outcome.loaded, Date.now() / 1000];
@@ -78,7 +91,10 @@ function draw() {
   const locked = failure?.code === "bad_token";
   // The notice always has its place, so that the page's elements stay the same when it comes.
   const problem = h("div.notices", { role: "alert" }, failure && !locked && failureNotice());
-  show(document.getElementById("view"), [problem, locked ? tokenForm() : data && page.draw(data, view)]);
+  show(document.getElementById("view"), [
+    problem,
+    locked ? tokenForm() : data && page.draw(data, view),
+  ]);
   if (locked) document.getElementById("token").focus();
 }
 
@@ -90,8 +106,16 @@ function failureNotice() {
 
 function topBar() {
   const link = ([section, text]) =>
-    h("a", { href: `#/${section}`, "aria-current": section === view.section ? "page" : null }, text);
-  const [state, kind] = failure ? ["Not updating", "bad"] : view.paused ? ["Paused", "plain"] : ["Live", "good"];
+    h(
+      "a",
+      { href: `#/${section}`, "aria-current": section === view.section ? "page" : null },
+      text,
+    );
+  const [state, kind] = failure
+    ? ["Not updating", "bad"]
+    : view.paused
+      ? ["Paused", "plain"]
+      : ["Live", "good"];
   return h(
     "div",
     h("span.brand", h("img", { src: "static/icon.svg", alt: "", width: 22, height: 22 }), "kvhome"),
@@ -99,7 +123,11 @@ function topBar() {
     h(
       "div.actions",
       h(`span.pulse.${kind}`, state),
-      h("button", { onclick: () => view.change({ paused: !view.paused }) }, view.paused ? "Resume" : "Pause"),
+      h(
+        "button",
+        { onclick: () => view.change({ paused: !view.paused }) },
+        view.paused ? "Resume" : "Pause",
+      ),
       h("button", { onclick: switchTheme }, isDark() ? "Light" : "Dark"),
     ),
   );
@@ -112,7 +140,11 @@ function tokenForm() {
     refresh();
   }
   return card(
-    { title: "This gateway needs its admin token", note: prose("The value of `KVHOME_ADMIN_TOKEN`. It is kept until this tab closes."), size: "alone" },
+    {
+      title: "This gateway needs its admin token",
+      note: prose("The value of `KVHOME_ADMIN_TOKEN`. It is kept until this tab closes."),
+      size: "alone",
+    },
     h(
       "form",
       { onsubmit },

@@ -8,7 +8,10 @@ export const BUCKETS = {
   cached: { meaning: "found in the node’s own cache" },
   pool: { meaning: "loaded from the pool", texture: "M1.5 1.5h.01M4.5 4.5h.01" },
   new: { meaning: "computed, and never sent before" },
-  rewritten: { meaning: "computed again after a client’s edit", texture: "M-1 7l8-8M-1 1l2-2M5 7l2-2" },
+  rewritten: {
+    meaning: "computed again after a client’s edit",
+    texture: "M-1 7l8-8M-1 1l2-2M5 7l2-2",
+  },
   moved: { meaning: "computed again on another node", texture: "M-1-1l8 8M5-1l2 2M-1 5l2 2" },
   evicted: { meaning: "computed again at home", texture: "M0 3h6M3 0v6" },
   unknown: { meaning: "the engine gave no cached count", texture: "M0 3h6" },
@@ -41,7 +44,11 @@ export function swatch(bucket) {
 export function meter(value, most, bucket) {
   const width = share(Math.min(value, most), most);
   const look = bucket ? { fill: paint(bucket) } : { class: "level" };
-  return h("svg.meter", { "aria-hidden": true }, h("rect", { width, height: "100%", rx: 3, ...look }));
+  return h(
+    "svg.meter",
+    { "aria-hidden": true },
+    h("rect", { width, height: "100%", rx: 3, ...look }),
+  );
 }
 
 /** Tokens by bucket, side by side. The bar is full at `most`. */
@@ -52,10 +59,19 @@ export function mix(tokens, buckets, most) {
   const pieces = present.map((bucket) => {
     const x = share(before / total, most);
     before += tokens[bucket];
-    return h("rect", { x, width: share(tokens[bucket] / total, most), height: "100%", fill: paint(bucket) });
+    return h("rect", {
+      x,
+      width: share(tokens[bucket] / total, most),
+      height: "100%",
+      fill: paint(bucket),
+    });
   });
   const words = present.map((bucket) => `${bucket} ${percent(tokens[bucket] / total)}`).join(", ");
-  return h("span", { title: words }, h("svg.meter", { role: "img", "aria-label": words || "none" }, pieces));
+  return h(
+    "span",
+    { title: words },
+    h("svg.meter", { role: "img", "aria-label": words || "none" }, pieces),
+  );
 }
 
 export function legend(tokens, buckets = ALL_BUCKETS) {
@@ -73,13 +89,19 @@ export function legend(tokens, buckets = ALL_BUCKETS) {
   return h("dl.legend", items);
 }
 
+/** A moving average. The scale reaches down to `floor` at least, so that noise looks small. */
 export function sparkline(values, floor) {
-  const known = values.flatMap((value, x) => (value == null ? [] : [[x, value]]));
+  const near = (x) => values.slice(Math.max(0, x - 2), x + 3).filter((value) => value != null);
+  const known = values.flatMap((value, x) =>
+    value == null ? [] : [[x, sum(near(x)) / near(x).length]],
+  );
   if (known.length < 2) return h("svg.spark", { "aria-hidden": true });
   const top = Math.max(...known.map(([, value]) => value));
   const bottom = Math.min(floor, ...known.map(([, value]) => value));
   const [first, last] = [known[0][0], known.at(-1)[0]];
-  const line = known.map(([x, value]) => `${x} ${2 + (24 * (top - value)) / (top - bottom || 1)}`).join("L");
+  const line = known
+    .map(([x, value]) => `${x} ${2 + (24 * (top - value)) / (top - bottom || 1)}`)
+    .join("L");
   return h(
     "svg.spark",
     { "aria-hidden": true, viewBox: `${first} 0 ${last - first} 30`, preserveAspectRatio: "none" },
@@ -94,8 +116,8 @@ export function sparkline(values, floor) {
  */
 export function columns({ bars, buckets, label, picked, pickedText, onPick }) {
   const heights = bars.map((bar) => sum(buckets.map((bucket) => bar.tokens[bucket])));
-  const step = niceStep(Math.max(4, ...heights) / 4);
-  const lines = Math.ceil(Math.max(4, ...heights) / step);
+  const step = niceStep(Math.max(6, ...heights) / 6);
+  const lines = Math.ceil(Math.max(6, ...heights) / step);
   const y = (tokens) => PLOT_HEIGHT * (1 - tokens / (step * lines));
   const slot = Math.min(WIDEST_SLOT, 100 / bars.length);
   const x = (position) => `${position * slot}%`;
@@ -110,12 +132,20 @@ export function columns({ bars, buckets, label, picked, pickedText, onPick }) {
       .filter((bucket) => bar.tokens[bucket])
       .map((bucket) => {
         const height = y(below) - y((below += bar.tokens[bucket]));
-        return h("rect", { x: x(index + 0.11), width: x(0.78), y: y(below), height, fill: paint(bucket) });
+        return h("rect", {
+          x: x(index + 0.11),
+          width: x(0.78),
+          y: y(below),
+          height,
+          fill: paint(bucket),
+        });
       });
     return h(
       "g",
       pieces,
-      bar.marks?.map((mark, row) => h("text.mark", { x: x(index + 0.5), y: y(below) - 5 - 11 * row }, mark)),
+      bar.marks?.map((mark, row) =>
+        h("text.mark", { x: x(index + 0.5), y: y(below) - 5 - 11 * row }, mark),
+      ),
       bar.tick && h("text.x", { x: x(index + 0.5), y: PLOT_HEIGHT + 18 }, bar.tick),
     );
   });
@@ -152,7 +182,13 @@ export function columns({ bars, buckets, label, picked, pickedText, onPick }) {
         pick(moves[event.key]);
       },
     },
-    h("svg", { height: PLOT_HEIGHT, "aria-hidden": true }, h("rect.cursor", cursor), h("g.grid", grid), stacks),
+    h(
+      "svg",
+      { height: PLOT_HEIGHT, "aria-hidden": true },
+      h("rect.cursor", cursor),
+      h("g.grid", grid),
+      stacks,
+    ),
   );
 }
 

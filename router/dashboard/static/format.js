@@ -6,11 +6,14 @@ const AMOUNT = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 export const whole = (number) => (number == null ? NONE : Math.round(number).toLocaleString("en"));
-export const compact = (number) => (number == null ? NONE : COMPACT.format(number).replace("K", "k"));
+export const compact = (number) =>
+  number == null ? NONE : COMPACT.format(number).replace("K", "k");
 export const fixed = (number, unit = "") => (number == null ? NONE : number.toFixed(1) + unit);
 export const percent = (share) => fixed(share == null ? null : share * 100, "%");
 export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const clientName = (name, version) => `${name} ${version}`.trim();
+export const someOf = (names) =>
+  names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
 export const causeName = (cause) => cause.replaceAll("_", " ");
 
 export function seconds(value) {
@@ -29,7 +32,10 @@ export function clock(unixTime, withSeconds = true) {
 }
 
 export function moment(unixTime) {
-  return new Date(unixTime * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
+  return new Date(unixTime * 1000).toLocaleString("en-GB", {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
 }
 
 /** The figures of a cost that the rates allow, with the most telling last. */

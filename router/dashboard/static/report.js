@@ -2,7 +2,18 @@
 
 import { ALL_BUCKETS, legend, meter, mix } from "./charts.js";
 import { h } from "./dom.js";
-import { causeName, clientName, compact, costParts, counted, fixed, moment, percent, whole } from "./format.js";
+import {
+  causeName,
+  clientName,
+  compact,
+  costParts,
+  counted,
+  fixed,
+  moment,
+  percent,
+  someOf,
+  whole,
+} from "./format.js";
 import { card, named, notice, prose, table, tag, tile } from "./tables.js";
 
 const MISSED_BUCKETS = ["new", "rewritten", "moved", "evicted"];
@@ -25,11 +36,23 @@ export function reportSections(report, linkTo) {
     h("div.notices", engineNotices(report)),
     h(
       "dl.tiles",
-      tile("Miss rate", percent(total.miss_rate), `of ${compact(total.prompt_tokens)} prompt tokens`),
-      tile("Prefill work", fixed(total.relative_prefill, "×"), report.best_client && `that of ${report.best_client}`),
+      tile(
+        "Miss rate",
+        percent(total.miss_rate),
+        `of ${compact(total.prompt_tokens)} prompt tokens`,
+      ),
+      tile(
+        "Prefill work",
+        fixed(total.relative_prefill, "×"),
+        report.best_client && `that of ${report.best_client}`,
+      ),
       rereadTile(report),
       breaksTile(total),
-      tile("Deep re-reads", whole(total.deep_rereads), `${percent(total.deep_token_share ?? 0)} of re-read tokens`),
+      tile(
+        "Deep re-reads",
+        whole(total.deep_rereads),
+        `${percent(total.deep_token_share ?? 0)} of re-read tokens`,
+      ),
     ),
     card(
       { title: "Where the tokens went", note: counted(total.turns, "turn") },
@@ -52,8 +75,11 @@ export function reportSections(report, linkTo) {
 
 export function rereadTile(report, chart) {
   const { total } = report;
-  const cost = costParts(total.cost, report.rates).join(" · ");
-  const note = cost ? `est. ${cost}` : `${percent(total.recomputed_tokens / total.prompt_tokens || 0)} of prompt tokens`;
+  const cost = costParts(total.cost, report.rates)
+    .slice(chart ? -1 : 0)
+    .join(" · ");
+  const share = `${percent(total.recomputed_tokens / total.prompt_tokens || 0)} of all`;
+  const note = cost ? `${share}, est. ${cost}` : `${share} prompt tokens`;
   return tile("Re-read tokens", compact(total.recomputed_tokens), note, chart);
 }
 
@@ -66,7 +92,7 @@ export function engineNotices(report) {
   return report.engines.map((finding) =>
     notice(
       "warn",
-      `${finding.node} missed ${finding.missed} of its last ${finding.appends} clean appends.`,
+      `${someOf(finding.nodes)} missed ${whole(finding.missed)} of the last ${whole(finding.appends)} clean appends.`,
       `That is not the clients’ fault. ${finding.explanation}`,
     ),
   );
@@ -77,7 +103,8 @@ export function groupCard(report, by, rows, { linkTo, brief, ...options }) {
   const name = (row) => clientName(row.name, row.version);
   const priced = !brief && rows.some((row) => row.cost);
   const title = { client: "Clients", model: "Models", tenant: "Tenants" }[by];
-  const note = report.best_client && `Prefill is relative to the best client, ${report.best_client}`;
+  const note =
+    report.best_client && `Prefill is relative to the best client, ${report.best_client}`;
   const link = (row) => linkTo?.({ [by]: by === "client" ? name(row) : row.name });
   return card(
     { title, note, ...options },
@@ -87,12 +114,20 @@ export function groupCard(report, by, rows, { linkTo, brief, ...options }) {
         [by, (row) => named(name(row) || "(none)", link(row))],
         ["turns", (row) => compact(row.turns), "number wide"],
         ["miss rate", (row) => percent(row.miss_rate), "number"],
-        ["missed tokens", (row) => mix({ ...row.tokens, unknown: 0 }, MISSED_BUCKETS, worst), "bar wide"],
+        [
+          "missed tokens",
+          (row) => mix({ ...row.tokens, unknown: 0 }, MISSED_BUCKETS, worst),
+          "bar wide",
+        ],
         ["prefill", (row) => fixed(row.relative_prefill, "×"), "number"],
         ["breaks / 100", (row) => fixed(row.breaks_per_100_turns), "number wide"],
         !brief && ["deep re-reads", (row) => compact(row.deep_rereads), "number wide"],
         ["re-read", (row) => compact(row.recomputed_tokens), "number"],
-        priced && ["est. cost", (row) => costParts(row.cost, report.rates).at(-1) ?? "–", "number wide"],
+        priced && [
+          "est. cost",
+          (row) => costParts(row.cost, report.rates).at(-1) ?? "–",
+          "number wide",
+        ],
         [brief ? "main cause" : "causes", (row) => causeTags(row).slice(0, brief ? 1 : 3), "wide"],
       ],
       rows,
@@ -113,9 +148,12 @@ export function causesCard(total, size) {
     { cause: "evicted", bucket: "evicted", tokens: total.tokens.evicted - total.rounding_tokens },
     { cause: "block rounding", bucket: "evicted", tokens: total.rounding_tokens },
   ];
-  const rows = [...total.causes, ...others.filter((row) => row.tokens)].sort((a, b) => b.tokens - a.tokens);
+  const rows = [...total.causes, ...others.filter((row) => row.tokens)].sort(
+    (a, b) => b.tokens - a.tokens,
+  );
   const most = rows[0]?.tokens;
-  const details = (row) => Object.entries(row.details ?? {}).map(([d, n]) => `${causeName(d)}: ${whole(n)}`);
+  const details = (row) =>
+    Object.entries(row.details ?? {}).map(([d, n]) => `${causeName(d)}: ${whole(n)}`);
   const roomy = size === "half";
   return card(
     { title: "Causes", note: "Why tokens were computed a second time", size },
@@ -137,14 +175,22 @@ export function causesCard(total, size) {
 
 function depthCard(total) {
   return card(
-    { title: "Deep re-reads", note: "Turns that re-read over half of their prompt, by its length", size: "half" },
+    {
+      title: "Deep re-reads",
+      note: "Turns that re-read over half of their prompt, by its length",
+      size: "half",
+    },
     table(
       "Deep re-reads",
       [
         ["prompt", (row) => row.depth.replace("-", "–")],
         ["turns", (row) => compact(row.turns), "number wide"],
         ["deep", (row) => whole(row.deep_rereads), "number"],
-        ["per 1,000", (row) => fixed(row.turns ? (1000 * row.deep_rereads) / row.turns : null), "number wide"],
+        [
+          "per 1,000",
+          (row) => fixed(row.turns ? (1000 * row.deep_rereads) / row.turns : null),
+          "number wide",
+        ],
         ["tokens", (row) => meter(row.token_share ?? 0, 1), "bar"],
         ["of re-read", (row) => percent(row.token_share), "number"],
       ],
@@ -156,12 +202,22 @@ function depthCard(total) {
 export function remedyList(report, remedies, linkTo) {
   if (!remedies.length) return h("p.nothing", "Nothing to mend.");
   const item = (remedy) => {
-    const who = remedy.client && clientName(remedy.client, remedy.versions.length === 1 ? remedy.versions[0] : "");
+    const who =
+      remedy.client &&
+      clientName(remedy.client, remedy.versions.length === 1 ? remedy.versions[0] : "");
     const cost = remedy.saved_tokens ? costParts(remedy.saved, report.rates).at(-1) : null;
     return h(
       "li",
-      h("div.who", who ? named(who, linkTo?.({ client: who })) : h("b", "The cluster"), tag(causeName(remedy.cause))),
-      h("div.saving", h("b", remedy.saved_tokens ? compact(remedy.saved_tokens) : "0"), h("small", cost ?? "tokens")),
+      h(
+        "div.who",
+        who ? named(who, linkTo?.({ client: who })) : h("b", "The cluster"),
+        tag(causeName(remedy.cause)),
+      ),
+      h(
+        "div.saving",
+        h("b", remedy.saved_tokens ? compact(remedy.saved_tokens) : "0"),
+        h("small", cost ?? "tokens"),
+      ),
       adviceText(remedy),
     );
   };
@@ -181,7 +237,9 @@ export function adviceText({ what, advice, setting, repair }) {
 export function repairsCard(report, size) {
   const { repairs } = report.total;
   const priced = size === "full" && repairs.some((row) => row.saved);
-  const note = repairs.some((row) => row.dry_run) ? "A dry run counts what it would save" : "Clients’ edits, turned into appends";
+  const note = repairs.some((row) => row.dry_run)
+    ? "A dry run counts what it would save"
+    : "Clients’ edits, turned into appends";
   return card(
     { title: "Repairs", note, size },
     table(
@@ -190,7 +248,11 @@ export function repairsCard(report, size) {
         ["rule", (row) => [row.rules.join(", "), " ", row.dry_run && tag("dry run")]],
         ["turns", (row) => whole(row.turns), "number"],
         ["tokens saved", (row) => compact(row.saved_tokens), "number"],
-        priced && ["est. saving", (row) => costParts(row.saved, report.rates).join(" · "), "number wide"],
+        priced && [
+          "est. saving",
+          (row) => costParts(row.saved, report.rates).join(" · "),
+          "number wide",
+        ],
       ],
       repairs,
     ),
@@ -202,7 +264,10 @@ function ratesNote({ total, rates }) {
   if (!total.cost) return `${terms} Set \`rates.prefill_tokens_per_gpu_s\` to see what they cost.`;
   const used = [
     [rates.prefill_tokens_per_gpu_s, "tokens per GPU second"],
-    ...Object.entries(rates.models).map(([model, rate]) => [rate, `tokens per GPU second for ${model}`]),
+    ...Object.entries(rates.models).map(([model, rate]) => [
+      rate,
+      `tokens per GPU second for ${model}`,
+    ]),
     [rates.gpu_watts, "W per GPU"],
     [rates.price_per_gpu_hour, `${rates.currency} per GPU hour`],
     [rates.price_per_kwh, `${rates.currency} per kWh`],

@@ -3,7 +3,16 @@
 import { get } from "./api.js";
 import { ALL_BUCKETS, meter } from "./charts.js";
 import { h } from "./dom.js";
-import { causeName, clientName, clock, compact, counted, percent, seconds, whole } from "./format.js";
+import {
+  causeName,
+  clientName,
+  clock,
+  compact,
+  counted,
+  percent,
+  seconds,
+  whole,
+} from "./format.js";
 import { adviceText } from "./report.js";
 import { card, named, pageHead, table, tag, tile } from "./tables.js";
 import { tokensCard } from "./tokens.js";
@@ -28,7 +37,10 @@ const found = ({ tokens }) => (tokens.unknown ? null : tokens.cached + tokens.po
 export const sessionList = {
   title: () => "Sessions",
   load: () => get("sessions", { limit: 100 }),
-  draw: (sessions) => [pageHead("Sessions", "The newest and the costliest that this replica has served"), sessionsCard(sessions, {})],
+  draw: (sessions) => [
+    pageHead("Sessions", "The newest and the costliest that this replica has served"),
+    sessionsCard(sessions, {}),
+  ],
 };
 
 export function sessionsCard(sessions, options) {
@@ -66,26 +78,52 @@ export const sessionPage = {
     const facts = [named(client, view.linkTo({ client })), " · ", named(session.model)];
     const moves = turns.filter((turn) => turn.move);
     const troubled = turns.filter((turn) => turn.cause || turn.repair || turn.engine_missed);
-    const remedies = new Map(turns.filter((turn) => turn.remedy).map((turn) => [turn.remedy.what, turn]));
+    const remedies = new Map(
+      turns.filter((turn) => turn.remedy).map((turn) => [turn.remedy.what, turn]),
+    );
     return [
-      pageHead(["Session ", named(sessionName(session))], [facts, session.tenant && [" · ", named(session.tenant)]]),
+      pageHead(
+        ["Session ", named(sessionName(session))],
+        [facts, session.tenant && [" · ", named(session.tenant)]],
+      ),
       h(
         "dl.tiles",
         tile("Turns", whole(session.turns), `the last at ${clock(session.last_at)}`),
-        tile("Prompt tokens", compact(session.prompt_tokens), `${compact(session.prompt_tokens / session.turns)} a turn`),
-        tile("Re-read tokens", compact(session.recomputed_tokens), `${percent(session.recomputed_tokens / session.prompt_tokens || 0)} of prompt tokens`),
-        tile("Breaks", whole(session.breaks), session.causes.join(", ") || "the client only appended"),
+        tile(
+          "Prompt tokens",
+          compact(session.prompt_tokens),
+          `${compact(session.prompt_tokens / session.turns)} a turn`,
+        ),
+        tile(
+          "Re-read tokens",
+          compact(session.recomputed_tokens),
+          `${percent(session.recomputed_tokens / session.prompt_tokens || 0)} of prompt tokens`,
+        ),
+        tile(
+          "Breaks",
+          whole(session.breaks),
+          session.causes.join(", ") || "the client only appended",
+        ),
         tile("Moves", whole(session.moves), `now on ${session.node}`),
       ),
       turnsCard(session, view),
       troubled.length &&
         card(
-          { title: "Breaks and misses", note: "What the gateway predicted to be cached, against the engine’s count" },
-          [...remedies.values()].map((turn) => h("div.cause", tag(turn.cause), adviceText(turn.remedy))),
+          {
+            title: "Breaks and misses",
+            note: "What the gateway predicted to be cached, against the engine’s count",
+          },
+          [...remedies.values()].map((turn) =>
+            h("div.cause", tag(turn.cause), adviceText(turn.remedy)),
+          ),
           turnTable("Breaks and misses", troubled),
         ),
       moves.slice(-MOST_MOVES).map((turn) => moveCard(turn, moves.length > 1 ? "half" : "full")),
-      h("details.card.full", h("summary", "Every turn, as a table"), turnTable("Turns", turns, ALL_BUCKETS)),
+      h(
+        "details.card.full",
+        h("summary", "Every turn, as a table"),
+        turnTable("Turns", turns, ALL_BUCKETS),
+      ),
     ];
   },
 };
@@ -94,9 +132,13 @@ function events(turn) {
   const { repair, move } = turn;
   const place = typeof turn.at === "number" ? `message ${turn.at}` : PLACES[turn.at];
   const detail = turn.detail ? ` (${causeName(turn.detail)})` : "";
-  const saved = repair && `${repair.dry_run ? "dry run: would save" : "saved"} ${compact(repair.saved_tokens)}`;
+  const saved =
+    repair && `${repair.dry_run ? "dry run: would save" : "saved"} ${compact(repair.saved_tokens)}`;
   return [
-    turn.cause && ["break", `${turn.cause}${turn.verdict === "break" ? " break" : ""}${detail}${place ? ` in ${place}` : ""}`],
+    turn.cause && [
+      "break",
+      `${turn.cause}${turn.verdict === "break" ? " break" : ""}${detail}${place ? ` in ${place}` : ""}`,
+    ],
     repair && ["repair", `${repair.rules.join(", ")} repair, ${saved}`],
     move && ["move", `moved from ${move.from}`],
     turn.engine_missed && ["engine miss", "the engine missed a clean append"],
@@ -109,20 +151,31 @@ function turnsCard(session, view) {
   const bars = turns.map((turn, index) => ({
     id: turn.number,
     tokens: turn.tokens,
-    caption: [`Turn ${turn.number}, thread ${turn.thread}, on ${turn.node}`, ...events(turn).map(([, text]) => text)].join(" · "),
+    caption: [
+      `Turn ${turn.number}, thread ${turn.thread}, on ${turn.node}`,
+      ...events(turn).map(([, text]) => text),
+    ].join(" · "),
     tick: index % every === 0 && String(turn.number),
     marks: events(turn).map(([kind]) => MARKS[kind]),
   }));
   const thinned = turns.length < session.turns;
   const threads = Math.max(...turns.map((turn) => turn.thread));
-  const shown = thinned ? `The newest and the costliest ${turns.length} of its turns` : counted(turns.length, "turn");
-  const caption = threads > 1 ? `${shown}, in ${threads} threads: sub-agents and side requests have their own` : shown;
-  const key = h("p.marks", Object.entries(MARKS).map(([name, mark]) => h("span", h("b", mark), ` ${name}`)));
+  const shown = thinned
+    ? `The newest and the costliest ${turns.length} of its turns`
+    : counted(turns.length, "turn");
+  const caption = threads > 1 ? `${shown}, in ${threads} threads such as sub-agents` : shown;
+  const key = h(
+    "p.marks",
+    Object.entries(MARKS).map(([name, mark]) => h("span", h("b", mark), ` ${name}`)),
+  );
   return tokensCard({ title: "Turn by turn", caption, bars, key }, view);
 }
 
 function turnTable(name, turns, buckets = []) {
-  const happened = (turn) => events(turn).map(([, text]) => text).join("; ") || turn.verdict;
+  const happened = (turn) =>
+    events(turn)
+      .map(([, text]) => text)
+      .join("; ") || turn.verdict;
   return table(
     name,
     [
@@ -145,10 +198,15 @@ function moveCard(turn, size) {
   const { from, reason, prices } = turn.move;
   const dearest = Math.max(...prices.map((price) => price.total));
   const terms = Object.keys(prices[0] ?? {}).filter((term) => term !== "node" && term !== "total");
-  const role = ({ node }) => (node === turn.node ? tag("chosen", "good") : node === from && tag("home"));
-  const outcome = `${compact(turn.tokens.pool)} tokens were loaded from the pool, and ${compact(turn.tokens.moved)} computed again.`;
+  const role = ({ node }) =>
+    node === turn.node ? tag("chosen", "good") : node === from && tag("home");
+  const outcome = `${compact(turn.tokens.pool)} tokens were loaded from the pool, and the move cost ${compact(turn.tokens.moved)}.`;
   return card(
-    { title: `Turn ${turn.number}: ${from} → ${turn.node}`, note: `${REASONS[reason]} ${outcome}`, size },
+    {
+      title: `Turn ${turn.number}: ${from} → ${turn.node}`,
+      note: `${REASONS[reason]} ${outcome}`,
+      size,
+    },
     table(
       "What each node would have cost",
       [

@@ -16,8 +16,17 @@ export function table(name, columnList, rows, whenEmpty = "Nothing yet.") {
   if (!rows.length) return h("p.nothing", whenEmpty);
   const shown = columnList.filter((column) => column);
   const head = shown.map(([heading, , kind]) => h("th", { scope: "col", class: kind }, heading));
-  const line = (row) => h("tr", shown.map(([, cell, kind]) => h("td", { class: kind }, cell(row))));
-  const grid = h("table", { "aria-label": name }, h("thead", h("tr", head)), h("tbody", rows.map(line)));
+  const line = (row) =>
+    h(
+      "tr",
+      shown.map(([, cell, kind]) => h("td", { class: kind }, cell(row))),
+    );
+  const grid = h(
+    "table",
+    { "aria-label": name },
+    h("thead", h("tr", head)),
+    h("tbody", rows.map(line)),
+  );
   return h("div.scroll", grid);
 }
 
@@ -41,9 +50,17 @@ export function prose(text) {
 export function choices(label, options, chosen, onChoose) {
   const button = ([value, text]) =>
     h("button", { "aria-pressed": value === chosen, onclick: () => onChoose(value) }, text);
-  return h("div.choices", { role: "group", "aria-label": label }, Object.entries(options).map(button));
+  return h(
+    "div.choices",
+    { role: "group", "aria-label": label },
+    Object.entries(options).map(button),
+  );
 }
 
 export function pageHead(title, note, ...actions) {
-  return h("div.page-head", h("div", h("h1", { tabindex: -1 }, title), h("p", note)), h("div.actions", actions));
+  return h(
+    "div.page-head",
+    h("div", h("h1", { tabindex: -1 }, title), h("p", note)),
+    h("div.actions", actions),
+  );
 }

@@ -14,8 +14,12 @@ export function tokensCard({ title, caption, size, bars, switches, key }, view) 
   const totals = ALL_BUCKETS.map((bucket) => [bucket, sum(bars.map((bar) => bar.tokens[bucket]))]);
   const tokens = bars[picked]?.tokens ?? Object.fromEntries(totals);
   const note = bars[picked]?.caption ?? caption;
-  const figures = ALL_BUCKETS.filter((bucket) => tokens[bucket]).map((b) => `${whole(tokens[b])} ${b}`);
-  const shown = choices("Tokens shown", SHOWN, view.shown, (value) => view.change({ shown: value }));
+  const figures = ALL_BUCKETS.filter((bucket) => tokens[bucket]).map(
+    (b) => `${whole(tokens[b])} ${b}`,
+  );
+  const shown = choices("Tokens shown", SHOWN, view.shown, (value) =>
+    view.change({ shown: value }),
+  );
   return card(
     { title, note, size, action: h("div.actions", shown, switches) },
     columns({
