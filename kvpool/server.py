@@ -157,6 +157,7 @@ class PoolServer:
         self, stack: contextlib.AsyncExitStack, directory: Directory, listener: socket.socket
     ) -> None:
         route = FileRoute(self.holdings, directory, self._authorization, self._host)
+        stack.callback(route.close)
         runner = web.AppRunner(
             route.app, access_log=None, shutdown_timeout=1, read_bufsize=CHUNK_BYTES
         )

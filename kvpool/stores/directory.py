@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from kvpool.errors import Damaged, InvalidRequest, StoreError
 from kvpool.index import PAGE
@@ -52,27 +53,19 @@ class Directory:
         await self._on_thread(unlink)
 
     async def read(self, grant: pb.Grant, take: Take) -> None:
-        pieces = self._pieces(grant.blobs, PIECE_BYTES, marker=b"")
-        while piece := await self._on_thread(lambda: next(pieces, b"")):
-            await take(piece)
+        for blob in grant.blobs:
+            for start in range(0, blob.size_bytes, PIECE_BYTES):
+                await take(await self._on_thread(functools.partial(self._piece, blob.name, start)))
 
     async def close(self) -> None:
         """It holds nothing open."""
 
-    def download(self, blobs: Iterable[pb.Blob]) -> Generator[bytes, None, None]:
-        """The blobs with their markers, in chunks. Blocks."""
-        pieces: list[bytes] = []
-        size = 0
-        try:
-            for piece in self._pieces(blobs, 2 * CHUNK_BYTES, marker=PRESENT):
-                pieces.append(piece)
-                size += len(piece)
-                if size >= CHUNK_BYTES:
-                    yield b"".join(pieces)
-                    pieces, size = [], 0
-        except Damaged:
-            pieces.append(ABSENT)
-        yield b"".join(pieces)
+    def open(self, name: str) -> BinaryIO:
+        """Blocks. Raises Damaged unless the blob is whole."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._holds(name):
+                return (self.root / name).open("rb", buffering=0)
+        raise Damaged
 
     def _holds(self, name: str) -> bool:
         try:
@@ -80,19 +73,9 @@ class Directory:
         except FileNotFoundError:
             return False
 
-    def _pieces(
-        self, blobs: Iterable[pb.Blob], most: int, marker: bytes
-    ) -> Generator[bytes, None, None]:
-        for blob in blobs:
-            if not self._holds(blob.name):
-                raise Damaged
-            if marker:
-                yield marker
-            for start in range(0, blob.size_bytes, most):
-                # No file stays open in a generator that a cancelled reader may leave behind.
-                with (self.root / blob.name).open("rb") as file:
-                    piece = os.pread(file.fileno(), min(most, blob.size_bytes - start), start)
-                yield piece
+    def _piece(self, name: str, start: int) -> bytes:
+        with self.open(name) as file:
+            return os.pread(file.fileno(), min(PIECE_BYTES, size_of(name) - start), start)
 
     async def _on_thread(self, call: Callable[[], T]) -> T:
         try:

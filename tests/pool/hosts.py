@@ -1,6 +1,6 @@
 """A cluster of hosts with a network namespace and a scratch file system each.
 
-test_hosts.py runs this in namespaces of its own, so nothing of it reaches or outlives the machine's.
+test_hosts.py runs this in namespaces of its own, so it leaves no trace on the machine.
 It prints what happened as JSON.
 """
 

@@ -1,0 +1,123 @@
+"""Load throughput through the pool's client, beside the store's own client on the same bytes."""
+
+import asyncio
+import contextlib
+import ctypes
+import mmap
+import os
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+import psutil
+
+from kvpool.client import Namespace, PoolClient
+from kvpool.stores.urls import StoreUrl
+from kvpool.types import Buffer
+from loadtest.pool.backends import Store
+from loadtest.pool.processes import Processes
+
+Load = Callable[[], Awaitable[object]]
+
+_PREFIX = "loading"
+_SPACE = Namespace("loading")
+
+
+def _bare_s3(store: Store, keys: list[str], size: int, stack: contextlib.ExitStack) -> list[Load]:
+    from obstore.store import S3Store
+
+    bucket = urlsplit(store.base_url).netloc
+    client = S3Store(bucket, endpoint=store.master.url, client_options={"allow_http": True})
+
+    async def fetch(share: list[str]) -> None:
+        for key in share:
+            assert len(await (await client.get_async(key)).bytes_async()) == size
+
+    def with_streams(count: int) -> Load:
+        return lambda: asyncio.gather(*(fetch(keys[n::count]) for n in range(count)))
+
+    return [with_streams(4), with_streams(16)]
+
+
+def _bare_mooncake(
+    store: Store, keys: list[str], size: int, stack: contextlib.ExitStack
+) -> list[Load]:
+    from mooncake.store import MooncakeDistributedStore
+
+    client, memory = MooncakeDistributedStore(), mmap.mmap(-1, len(keys) * size, mmap.MAP_PRIVATE)
+    client.setup(store.master.host, "P2PHANDSHAKE", 0, 0, "tcp", "", store.master.address)
+    stack.callback(lambda: (client.close(), memory))
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    client.register_buffer(start, len(memory))
+    addresses, sizes = list(range(start, start + len(memory), size)), [size] * len(keys)
+
+    async def fetch() -> None:
+        assert client.batch_get_into(keys, addresses, sizes) == sizes
+
+    return [fetch]
+
+
+async def measure(
+    where: Processes, store: Store, redis_url: str, blocks: int, size: int, rounds: int
+) -> dict[str, float]:
+    """MB/s are medians, and ratios the medians of each round's. The bare client's best counts."""
+    pool = where.pool("--redis", redis_url, "--store", store.url(_PREFIX))
+    keys, data = [os.urandom(32) for _ in range(blocks)], memoryview(os.urandom(blocks * size))
+    cache, at = memoryview(bytearray(len(data))), 0
+
+    def copy(block: Buffer) -> None:
+        nonlocal at
+        cache[at : at + size] = block
+        at = (at + size) % len(cache)
+
+    async def through_pool(take: Callable[[Buffer], object]) -> None:
+        if await client.stream_blocks(_SPACE, keys, take, deadline_s=120) < blocks:
+            raise RuntimeError(f"the load failed: {client.failures}")
+
+    async with PoolClient(pool.address) as client:
+        parts = [data[n * size :][:size] for n in range(blocks)]
+        await client.save_blocks(_SPACE, keys, parts, tokens_per_block=16, deadline_s=120)
+        url = StoreUrl.parse(store.url(_PREFIX))
+        stored = url.open()
+        objects = [piece.key async for page in stored.names() for piece in stored.pieces(page)]
+        await stored.close()
+        with contextlib.ExitStack() as stack:
+            bare = (_bare_s3 if url.scheme == "s3" else _bare_mooncake)(store, objects, size, stack)
+            loads = [lambda: through_pool(len), lambda: through_pool(copy), *bare]
+            (lent, copied, *others), cpu_s = await _rates(loads, len(data), rounds)
+    if cache.tobytes() != data.tobytes():
+        raise RuntimeError("the pool gave other bytes than were saved")
+    pool.kill()
+    best = max(others, key=statistics.median)
+    return {
+        "bare_mb_per_s": statistics.median(best),
+        "pool_mb_per_s": statistics.median(lent),
+        "ratio": statistics.median(map(float.__truediv__, lent, best)),
+        "ratio_with_a_copy": statistics.median(map(float.__truediv__, copied, best)),
+        "ratio_by_cpu_time": min(cpu_s[2:]) / cpu_s[0],
+    }
+
+
+def _cpu_s() -> float:
+    """Of this process and all the servers."""
+    servers = psutil.Process().children()
+    return time.process_time() + float(sum(sum(server.cpu_times()[:2]) for server in servers))
+
+
+async def _rates(
+    loads: list[Load], size: int, rounds: int
+) -> tuple[list[list[float]], list[float]]:
+    """MB/s of each load in each round, and its CPU seconds in all."""
+    rates: list[list[float]] = [[] for _ in loads]
+    cpu_s = [0.0] * len(loads)
+    for load in loads:
+        await load()
+    for number in range(rounds):
+        for which in range(len(loads))[:: 1 if number % 2 else -1]:
+            cpu_s[which] -= _cpu_s()
+            started = time.perf_counter()
+            await loads[which]()
+            rates[which].append(size / 1e6 / (time.perf_counter() - started))
+            cpu_s[which] += _cpu_s()
+    return rates, cpu_s
