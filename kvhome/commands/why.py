@@ -80,6 +80,11 @@ def _number(ctx: click.Context, param: click.Parameter, value: float | None) -> 
     help="Tokens are estimated from sizes.",
 )
 @click.option(
+    "--system-first",
+    is_flag=True,
+    help="The chat template writes the system prompt before the tools, as Qwen's does.",
+)
+@click.option(
     "--session-header",
     "session_headers",
     metavar="NAME",
@@ -91,6 +96,7 @@ def why(
     as_json: bool,
     rules: list[str],
     bytes_per_token: float,
+    system_first: bool,
     session_headers: tuple[str, ...],
     **budget: Any,
 ) -> None:
@@ -107,7 +113,9 @@ def why(
 
     if file.isatty():
         raise click.UsageError("name a request log, or pipe one in")
-    examiner = Examiner(bytes_per_token, rules, tuple(map(str.lower, session_headers)))
+    examiner = Examiner(
+        bytes_per_token, rules, tuple(map(str.lower, session_headers)), system_first
+    )
     reading, totals = _Reading(file), Totals()
     for row in reading.rows(examiner):
         totals.add(row)

@@ -36,6 +36,8 @@ class Clues:
             keys = [_opening_key(sent, count) for count in (sent.count, sent.count - 1)]
         else:
             keys = [_key(_QUOTE, lead) for lead in _quotable(sent)] if sent.tools else []
+            if thread.past and thread.past.instructed:
+                keys.append(_key(_SUMMARY, sent.head))
         self.remove(thread)
         thread.clues = tuple(key ^ scope for key in keys if key)
         for key in thread.clues:
@@ -55,7 +57,7 @@ class Clues:
                 if waits and _is_no_stranger(outline, thread, closeup):
                     return thread
         opening = outline.opening()
-        if opening < outline.count and _is_second_turn(outline, opening):
+        if opening < outline.count and outline.is_one_turn_past(opening):
             return self._get(scope, _opening_key(outline, opening))
         return None
 
@@ -104,10 +106,6 @@ def _opening_key(outline: Outline, count: int) -> int:
         if words := gist.words(gist_at(outline.messages, index)):
             joined += words.to_bytes(4)
     return digest(joined, _OPENING) ^ outline.head if joined else 0
-
-
-def _is_second_turn(outline: Outline, opening: int) -> bool:
-    return Kind.REPLY not in outline.kinds()[opening:].lstrip(bytes([Kind.REPLY]))
 
 
 def _quotable(outline: Outline) -> set[int]:

@@ -10,6 +10,7 @@ from router.core.sessions import Thread
 from router.core.verdict import (
     APPEND,
     FIRST,
+    INSTRUCTION_BYTES,
     SIDE,
     SUMMARY_CACHED,
     SUMMARY_UNCACHED,
@@ -29,6 +30,8 @@ def judge(
     """For a known thread's next request. It updates `thread.past`, and not `thread.sent`."""
     sent, past = thread.sent, thread.past
     if past is None and not summarises and _appends(sent, now, text):
+        if _is_instructed(now, closeup):
+            thread.past = Past(instructed=True)
         return APPEND
     past = past or Past()
     if past.side and now == sent:
@@ -44,7 +47,8 @@ def judge(
     summary = None if followed_up else thread.summary()
     verdict = compare(before, now, text, closeup, past, summary)
     cause = verdict.cause or past.cause
-    thread.past = Past(cause, verdict.kind == "break") if cause else None
+    past = Past(cause, verdict.kind == "break", instructed=_is_instructed(now, closeup))
+    thread.past = past if cause or past.instructed else None
     return verdict
 
 
@@ -92,7 +96,7 @@ def compare(
     if grown and at is None:
         return APPEND
     change = None if grown or now.is_text else Change.between(before, now)
-    shared = now.shared_size(before, text)
+    shared = now.shared_size(before, text, system_first=False)
     finding: Finding
     if change and history_edits.is_compaction(change, summary is not None):
         finding = "compaction", summary
@@ -118,6 +122,15 @@ def compare(
 
 def _appends(before: Outline, now: Outline, text: bytes) -> bool:
     return now.same_head(before) and now.continues(before, text)
+
+
+def _is_instructed(now: Outline, closeup: Closeup | None) -> bool:
+    """Every append comes through here, so the text is read only if the last record allows it."""
+    if closeup is None or now.count < 3:
+        return False
+    last = now.part(now.count - 1)
+    spoken = last.kind == Kind.USER or (last.kind == Kind.RESULT and last.gist & gist.EXTRA)
+    return bool(spoken) and last.size >= INSTRUCTION_BYTES and closeup.ends_in_instruction()
 
 
 def _head_place(before: Outline, now: Outline) -> Place | None:

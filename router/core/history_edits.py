@@ -1,6 +1,7 @@
 """Tells from the shape of a change to the messages what the client did."""
 
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple
 
 from router.core import gist
@@ -12,6 +13,9 @@ Finding = tuple[Cause, str | None]
 _SPOKEN = (Kind.USER, Kind.SYSTEM)
 _LONGEST_REMINDER = 8192
 _LEAST_PRUNED = 16
+_TELLING_RUN = 4
+_TELLING_BYTES = 256
+_LEAST_SUMMARY = 512
 
 
 class Change(NamedTuple):
@@ -34,35 +38,42 @@ class Change(NamedTuple):
 
 
 def _meeting(old: list[Part], new: list[Part]) -> tuple[int, int]:
-    """A message that repeats, such as "continue", says little about where two histories meet."""
     places = {part.digest: index for index, part in reversed(list(enumerate(new)))}
     counts = Counter(part.digest for part in (*old, *new))
-    common = [index for index, part in enumerate(old) if part.digest in places]
-    if not common:
-        return len(old), len(new)
-    one = next((index for index in common if counts[old[index].digest] == 2), common[0])
-    other = places[old[one].digest]
-    while one and other and old[one - 1] == new[other - 1]:
+    meetings = []
+    for one, part in enumerate(old):
+        if (other := places.get(part.digest)) is not None:
+            run = old[one : one + _TELLING_RUN]
+            if _is_telling(run, new[other : other + _TELLING_RUN]):
+                meetings.append((counts[part.digest] > 2, one + other, one, other))
+    *_, one, other = min(meetings, default=(len(old), len(new)))
+    while meetings and one and other and old[one - 1] == new[other - 1]:
         one, other = one - 1, other - 1
     return one, other
+
+
+def _is_telling(run: list[Part], other: list[Part]) -> bool:
+    """A stock phrase, such as "Done.", may be in both histories by chance."""
+    equal = [part for part, _ in takewhile(lambda p: p[0] == p[1], zip(run, other, strict=False))]
+    return len(equal) == len(run) or _size(equal) >= _TELLING_BYTES
 
 
 def is_compaction(change: Change, summarised: bool) -> bool:
     """Whether turns gave way to a summary. `summarised`: one has just been asked for."""
     old, new, removed, added, in_opening = change
-    if not _has(removed, Kind.REPLY) or _only_reasoning(removed) or not new:
+    if not _has(removed, Kind.REPLY) or _only_reasoning(removed):
         return False
     if _same_but_for_details(old, new):
         return False
-    kept = {part.digest for part in new}
-    keeps_turns = any(part.kind not in _SPOKEN and part.digest in kept for part in old)
+    keeps_turns = not _all(old[len(removed) :], _SPOKEN)
     if summarised and (in_opening or keeps_turns or _size(new) * 2 < _size(old)):
         return True
-    if keeps_turns:
+    if keeps_turns or not new:
         return bool(added) and len(added) < len(removed) and _size(added) < _size(removed)
-    # An opening that is typed anew has no more messages than it had, and no replies.
-    opening = next(index for index, part in enumerate(old) if part.kind == Kind.REPLY)
-    return in_opening and opening < len(new) < len(old) and _size(new) < _size(old)
+    # A first message that is typed anew comes alone, and is short or much like the old one.
+    is_summary = new[0].size >= _LEAST_SUMMARY and gist.lead(new[0].gist) != gist.lead(old[0].gist)
+    shrunk = len(new) < len(old) and _size(new) < _size(old)
+    return in_opening and shrunk and (len(new) > 1 or is_summary)
 
 
 def explain(change: Change, repeated: bool) -> Finding:
@@ -70,14 +81,16 @@ def explain(change: Change, repeated: bool) -> Finding:
     old, new, removed, added, in_opening = change
     if not new:
         return "edited", "undone"
+    if old[0].gist == gist.REASONING and new[0] in old[1:3]:
+        return "pruned", "reasoning"
     if _all(old, _SPOKEN) and new[0].kind == Kind.REPLY:
         return "reminder", None  # It was the prompt's last word, and the reply took its place.
     if len(removed) < len(old):
         if not added:
-            if _only_reasoning(removed):
-                return "pruned", "reasoning"
             if _all(removed, _SPOKEN):
                 return "reminder", None
+            if _all(old[len(removed) :], _SPOKEN) and not _has(new, Kind.REPLY):
+                return "edited", "undone"
             if in_opening or _has(removed, Kind.RESULT):
                 return "pruned", "window" if _has(removed, Kind.REPLY) else None
             return "edited", None
@@ -125,7 +138,6 @@ def _changed_result(old: list[Part], new: list[Part]) -> Finding:
         newest = not _has(old, Kind.REPLY)
         if now.size > was.size:
             return "reminder", "inserted"
-        # A message with several results has the words of the first only.
         if was.size - now.size < _LONGEST_REMINDER and (
             newest or (gist.lead(was.gist) and not now.gist & gist.EXTRA)
         ):

@@ -32,8 +32,10 @@ def _known(outline: Outline) -> set[bytes]:
 def _likeness(outline: Outline, known: set[bytes], thread: Thread) -> _Likeness:
     theirs = thread.last_turn
     equal = own = replies = 0
+    unmatched = known & _known(theirs)
     for index in range(theirs.count):
-        if theirs.messages[index * RECORD : (index + 1) * RECORD] in known:
+        if (part := theirs.messages[index * RECORD : (index + 1) * RECORD]) in unmatched:
+            unmatched.remove(part)  # A stock phrase counts once, however often it is said.
             equal += 1
             own += index >= thread.first_count
             replies += kind_at(theirs.messages, index) == Kind.REPLY
@@ -88,16 +90,23 @@ def _possible(threads: list[Thread], outline: Outline, label: int) -> list[Threa
 def _rewritten(peers: list[Thread], outline: Outline) -> Thread | None:
     best, best_rank = None, (False, -1)
     known = _known(outline)
-    asked = any(thread.past and thread.past.side for thread in peers)
+    asked = any(thread.past for thread in peers)
     for thread in peers:
         if thread.is_aside:
             continue
         likeness = _likeness(outline, known, thread)
-        compacted = asked and _alike_head(outline, thread.last_turn) and bool(thread.summary())
+        compacted = asked and _awaits(thread, outline)
         rank = (compacted, likeness.equal)
         if rank >= best_rank and (compacted or _is_related(outline, thread, likeness)):
             best, best_rank = thread, rank
     return best
+
+
+def _awaits(thread: Thread, outline: Outline) -> bool:
+    """Whether the thread has asked for a summary, and this could be its compacted history."""
+    if thread.past and thread.past.instructed:  # It may have been just a long task.
+        return outline.same_head(thread.sent)
+    return _alike_head(outline, thread.last_turn) and thread.summary() is not None
 
 
 def _alike_head(one: Outline, other: Outline) -> bool:
@@ -140,14 +149,12 @@ class Marks:
         if outline.is_text:
             return self._find_text(scope, outline, text)
         found: dict[Thread, None] = {}
-        replies_passed = 0
-        for is_anchor, key in self._probes(scope, outline):
+        for key in self._probes(scope, outline):
             thread = self._threads.get(key)
-            if thread is not None and thread.session.scope == scope:
-                if not found and replies_passed <= 1 and self._is_next(outline, thread):
+            if thread is not None and thread.session.scope == scope and thread not in found:
+                if outline.is_one_turn_past(thread.sent.count) and self._is_next(outline, thread):
                     return thread
                 found[thread] = None
-            replies_passed += is_anchor
         known = _known(outline) if found else set()
         scored = [(self._score(outline, known, t), t) for t in islice(found, _MOST_SCORED)]
         score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
@@ -156,14 +163,16 @@ class Marks:
     def place(self, thread: Thread) -> None:
         sent, scope = thread.sent, thread.session.scope
         # The first anchor stays for good: it outlasts an undo of any depth.
-        anchors = thread.marks[2:]
-        last = next((i for i in reversed(range(sent.count)) if _is_reply(sent, i)), None)
-        if last is not None and (anchor := _anchor(scope, sent, last)) not in anchors:
+        anchors, kinds = thread.marks[3:], sent.kinds()
+        last, result = kinds.rfind(Kind.REPLY), kinds.find(Kind.RESULT)
+        if last >= 0 and (anchor := _anchor(scope, sent, last)) not in anchors:
             anchors = (*anchors[:1], *anchors[1:][2 - _ANCHORS :], anchor)
         self.remove(thread)
         chain = digest(sent.messages) ^ scope
         other = digest(sent.messages[:-RECORD], 1) ^ scope if sent.is_text else chain
-        thread.marks = (chain ^ sent.head, other, *anchors)
+        # The first result outlasts the dropping of every reply's reasoning.
+        steady = _anchor(scope, sent, result) if result >= 0 else other
+        thread.marks = (chain ^ sent.head, other, steady, *anchors)
         for key in thread.marks:
             self._threads[key] = thread
 
@@ -173,18 +182,20 @@ class Marks:
                 del self._threads[key]
 
     @staticmethod
-    def _probes(scope: int, outline: Outline) -> Iterator[tuple[bool, int]]:
+    def _probes(scope: int, outline: Outline) -> Iterator[int]:
         head, count = outline.head, outline.count
         stop = max(0, count - _LOOK_BACK)
         for length in range(count, stop, -1):
             chain = digest(outline.messages[: length * RECORD]) ^ scope
-            yield False, chain ^ head
-            yield False, chain
+            yield chain ^ head
+            yield chain
             if _is_reply(outline, length - 1):
-                yield True, _anchor(scope, outline, length - 1)
+                yield _anchor(scope, outline, length - 1)
         for index in range(min(stop, _LOOK_AHEAD)):
             if _is_reply(outline, index):
-                yield True, _anchor(scope, outline, index)
+                yield _anchor(scope, outline, index)
+        if (result := outline.kinds().find(Kind.RESULT)) >= 0:
+            yield _anchor(scope, outline, result)
 
     @staticmethod
     def _is_next(outline: Outline, thread: Thread) -> bool:

@@ -32,6 +32,9 @@ class Kind(IntEnum):
     TEXT = 5
 
 
+_REPLY = bytes([Kind.REPLY])
+
+
 class Part(NamedTuple):
     digest: int
     gist: int
@@ -129,6 +132,10 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         first = self.kinds().find(Kind.REPLY)
         return self.count if first < 0 else first
 
+    def is_one_turn_past(self, count: int) -> bool:
+        """Whether the model has spoken at most once after the first `count` messages."""
+        return Kind.REPLY not in self.kinds()[count:].lstrip(_REPLY)
+
     def continues(self, earlier: "Outline", text: bytes = b"") -> bool:
         """Whether the messages begin with all of `earlier`'s. `text` is a plain-text prompt."""
         if self.messages.startswith(earlier.messages):
@@ -138,14 +145,24 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         last_piece = text[(earlier.count - 1) * PIECE : earlier.size - earlier.head_size]
         return earlier.messages.endswith(text_record(last_piece))
 
-    def shared_size(self, earlier: "Outline", text: bytes = b"") -> int:
-        """Bytes of the leading parts that both prompts have."""
+    def shared_size(
+        self, earlier: "Outline", text: bytes = b"", system_first: bool | None = None
+    ) -> int:
+        """Bytes of the leading parts that both prompts have.
+
+        A chat template may write the system prompt before the tools or after them. Where that is
+        not known, this is what both orders share.
+        """
         if self.settings != earlier.settings:
             return 0
-        if self.tools != earlier.tools:
-            return _shared_size(self.tools, earlier.tools)
-        if self.system != earlier.system:
-            return size_of(self.tools) + _shared_size(self.system, earlier.system)
+        if self.tools != earlier.tools or self.system != earlier.system:
+            tools = _shared_size(self.tools, earlier.tools)
+            system = _shared_size(self.system, earlier.system)
+            orders = (
+                tools + system * (self.tools == earlier.tools),
+                system + tools * (self.system == earlier.system),
+            )
+            return min(orders) if system_first is None else orders[system_first]
         if self.continues(earlier, text):
             return earlier.size
         return self.head_size + _shared_size(self.messages, earlier.messages)

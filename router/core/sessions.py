@@ -8,7 +8,7 @@ from hashlib import blake2b
 from msgspec import Struct
 
 from router.core.outline import Outline
-from router.core.verdict import Past
+from router.core.verdict import SUMMARY_CACHED, Past
 
 MAX_THREADS = 32
 _BYTES_PER_THREAD = 1400
@@ -63,7 +63,7 @@ class Thread:
                 return side.detail
             if other is self:
                 break
-        return None
+        return SUMMARY_CACHED if self.past and self.past.instructed else None
 
 
 @dataclass(slots=True, eq=False)

@@ -28,6 +28,9 @@ class Verdict(Struct, frozen=True, gc=False):
 SUMMARY_CACHED = "summary_cached"
 SUMMARY_UNCACHED = "summary_uncached"
 
+INSTRUCTION_BYTES = 600
+"""The least that a request for a summary says of how to write one."""
+
 FIRST = Verdict("first")
 APPEND = Verdict("append")
 SIDE = Verdict("side")
@@ -44,6 +47,8 @@ class Past(Struct, frozen=True, array_like=True, gc=False):
     """Set while its newest request is a side request."""
     main: Outline | None = None
     """The turn before that side request, if there was one."""
+    instructed: bool = False
+    """Whether its newest request appended what may be a request for a summary."""
 
 
 class Closeup(Protocol):

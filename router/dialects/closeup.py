@@ -7,10 +7,11 @@ from typing import Any
 from msgspec import Raw
 
 from router.core import gist
+from router.core.verdict import INSTRUCTION_BYTES
 from router.dialects import gists, parts
 
-_INSTRUCTION_CHARS = 600
 _INSTRUCTION_SECTIONS = 3
+_LONGEST_INSTRUCTION = 1 << 15
 _SECTION = re.compile(r"\n(?:#{1,4} \S|\d\d?\. \S|<[\w-]{1,60}>\n)")
 _SPEAKER = re.compile(
     r"^(?:\[[\w ]{1,40}\]|[A-Z][A-Za-z ]{0,20}|user|assistant|tool): ?(?=\S)", re.MULTILINE
@@ -40,10 +41,12 @@ class RawMessages:
         last = content[-1] if isinstance(content, list) and content else None
         if message.get("role") != "user" or (isinstance(last, dict) and "text" not in last):
             return False
-        if not texts or len(gists.untagged(texts[-1])) < _INSTRUCTION_CHARS // 4:
+        text = texts[-1] if texts else ""
+        if not INSTRUCTION_BYTES <= len(text) <= _LONGEST_INSTRUCTION:
             return False
-        sections = islice(_SECTION.finditer(texts[-1]), _INSTRUCTION_SECTIONS)
-        return len(texts[-1]) >= _INSTRUCTION_CHARS and len([*sections]) == _INSTRUCTION_SECTIONS
+        sections = [*islice(_SECTION.finditer(text), _INSTRUCTION_SECTIONS)]
+        # A text that is all between tags is a reminder.
+        return len(sections) == _INSTRUCTION_SECTIONS and bool(gists.untagged(text))
 
     def grew_from(self, index: int, digest: int) -> bool:
         message = self._message(index)

@@ -29,7 +29,7 @@ def _collect(content: Any, texts: list[str]) -> int:
     if isinstance(content, str):
         texts.append(content)
         return 0
-    flags = 0
+    flags, results = 0, list[str]()
     for block in content if isinstance(content, list) else ():
         if not isinstance(block, dict):
             continue
@@ -37,8 +37,12 @@ def _collect(content: Any, texts: list[str]) -> int:
             flags |= gist.REASONING
         elif block.get("type") in _MEDIA_BLOCKS:
             flags |= gist.MEDIA
+        elif block.get("type") == "tool_result":
+            flags |= _collect(block.get("content"), results)
         else:
-            flags |= _collect(block.get("text") or block.get("content"), texts)
+            flags |= _collect(block.get("text"), texts)
+    if results:
+        texts.insert(0, "\n".join(results))
     return flags
 
 

@@ -9,6 +9,7 @@ from router.core.directory import Directory, Prompt
 from router.core.outline import Outline, size_of
 from router.core.remedies import remedy
 from router.core.sessions import Thread
+from router.core.verdict import Verdict
 from router.dialects import BY_PATH
 from router.dialects.base import Body
 from router.dialects.identity import SESSION_HEADERS, read_prompt
@@ -43,9 +44,14 @@ class _Turn(NamedTuple):
 
 class Examiner:
     def __init__(
-        self, bytes_per_token: float, rules: list[str], session_headers: tuple[str, ...] = ()
+        self,
+        bytes_per_token: float,
+        rules: list[str],
+        session_headers: tuple[str, ...] = (),
+        system_first: bool = False,
     ) -> None:
         self._bytes_per_token = bytes_per_token
+        self._system_first = system_first
         self._session_headers = (*session_headers, *SESSION_HEADERS)
         self._directory = Directory(_SESSIONS, _KEPT_MIB << 20)
         self._repairer = Repairer(RepairSettings(rules=rules, kept_mib=_KEPT_MIB), lambda: 0.0)
@@ -63,13 +69,10 @@ class Examiner:
         if outline is None or thread is None or prompt.verdict is None:
             reason = "is not a JSON object, or too large" if fields is None else "holds no prompt"
             raise Unreadable(f"its body {reason}")
-        verdict, last = prompt.verdict, self._turns.get(thread.key)
+        verdict = prompt.verdict
+        last = None if prompt.previous_response_id else self._turns.get(thread.key)
         client = client_of(entry.headers.get("user-agent"))
-        shared = outline.shared_size(last.sent, prompt.text) if last else 0
-        if verdict.kind == "break" and last:
-            shared = min(last.sent.size, outline.size) - verdict.lost_bytes
-        elif verdict.kind == "append" and last and not prompt.previous_response_id:
-            shared = min(last.sent.size, outline.size)
+        lost, computed = self._cost(verdict, outline, last)
         row = Row(
             line=entry.line,
             verdict=verdict.kind,
@@ -77,8 +80,8 @@ class Examiner:
             at=verdict.at,
             detail=verdict.detail,
             prompt_tokens=self._tokens(outline.size),
-            lost_tokens=self._tokens(verdict.lost_bytes),
-            computed_tokens=self._tokens(outline.size - shared),
+            lost_tokens=self._tokens(lost),
+            computed_tokens=self._tokens(computed),
             previous_line=last.line if last else None,
             session=prompt.session_id and prompt.session_id[:_LONGEST_NAME],
             thread=f"{thread.key:016x}",
@@ -99,6 +102,16 @@ class Examiner:
 
     def finish(self) -> list[Row]:
         return self._hindsight.finish()
+
+    def _cost(self, verdict: Verdict, sent: Outline, last: _Turn | None) -> tuple[int, int]:
+        """The bytes that are lost, and all that are computed."""
+        if last is None:
+            return verdict.lost_bytes, sent.size
+        resent = min(last.sent.size, sent.size)
+        shared = resent - verdict.lost_bytes
+        if verdict.kind == "side" or verdict.at in ("tools", "system"):
+            shared = sent.shared_size(last.sent, system_first=self._system_first)
+        return (max(0, resent - shared) if verdict.cause else 0), sent.size - shared
 
     def _tokens(self, size: int) -> int:
         return round(size / self._bytes_per_token)

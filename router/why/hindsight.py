@@ -35,9 +35,7 @@ class Hindsight:
             self._settle(row, thread, outline)
         if closeup and outline.messages and row.verdict in ("first", "append"):
             held.may_be_title = lone and outline.size < _LONGEST_TITLE_REQUEST
-            held.may_be_summary = (
-                not lone and row.verdict == "append" and closeup.ends_in_instruction()
-            )
+            held.may_be_summary = bool(thread.past and thread.past.instructed)
             if held.may_be_title and thread.session.anonymous:
                 held.lines = closeup.lines()
         self._held.append(held)
@@ -61,9 +59,12 @@ class Hindsight:
         )
         for held in self._held:
             if held.thread is thread:
-                if held.may_be_summary and row.cause == "compaction" and not row.detail:
-                    held.row.verdict = "side"
-                    held.row.detail = row.detail = SUMMARY_CACHED
+                if (
+                    held.may_be_summary
+                    and row.cause == "compaction"
+                    and row.detail == SUMMARY_CACHED
+                ):
+                    held.row.verdict, held.row.detail = "side", SUMMARY_CACHED
                 held.may_be_title = held.may_be_summary = False
             elif held.may_be_title and begins:
                 same = held.thread.session is thread.session and held.thread.label == thread.label

@@ -1,0 +1,55 @@
+"""Requests of real coding agents, offline and through the gateway."""
+
+import json
+import random
+from collections import defaultdict
+
+import pytest
+
+from tests.diagnosis.judging import interleaved, recordings, rows
+from tests.gateway.rig import Rig
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return recordings()
+
+
+def labels(found):
+    return [(row["verdict"], row["cause"], row["at"]) for row in found]
+
+
+def test_why_gives_every_request_its_label(recorded):
+    for file, requests in recorded.items():
+        assert labels(rows(file.read_bytes())) == [sent[3:6] for sent, _ in requests], file.name
+
+
+def test_and_does_so_from_the_bodies_alone(recorded):
+    for file, requests in recorded.items():
+        log = b"\n".join(json.dumps(json.loads(sent.body)).encode() for sent, _ in requests)
+        assert labels(rows(log)) == [sent[3:6] for sent, _ in requests], file.name
+
+
+def test_why_shows_that_repair_removes_nine_tenths_of_what_is_lost(recorded):
+    lost, left = defaultdict(int), defaultdict(int)
+    for file in recorded:
+        for row in rows(file.read_bytes(), "--repair", "all"):
+            if row["cause"] in ("date", "system", "reminder", "pruned"):
+                lost[row["cause"]] += row["lost_tokens"]
+                left[row["cause"]] += row["repair"]["lost_tokens"]
+    assert len(lost) == 4
+    assert all(left[cause] < 0.1 * lost[cause] for cause in lost)
+
+
+async def test_the_gateway_names_every_break_and_raises_no_false_alarm(recorded, tmp_path):
+    mixed = interleaved([[s for s, _ in each] for each in recorded.values()], random.Random(0))
+    log = tmp_path / "requests.jsonl"
+    async with Rig() as rig:
+        nodes = await rig.nodes(4)
+        gateway = await rig.cluster(nodes, any_model=True, record=str(log))
+        for sent in mixed:
+            headers = sent.headers | {"authorization": "Bearer secret", "x-own-key": "secret"}
+            reply = await gateway.send(sent.body, sent.path + "?key=secret", headers=headers)
+            assert (reply.status, reply.headers.get("x-kvhome-break")) == (200, sent.cause)
+    assert b"secret" not in log.read_bytes()
+    assert labels(rows(log.read_bytes())) == [sent[3:6] for sent in mixed]
