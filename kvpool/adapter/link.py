@@ -22,7 +22,7 @@ Series = tuple[str, tuple[str, ...]]
 """A metric's name and label values."""
 
 WINDOW_BYTES = 32 << 20
-"""The most that one call to the pool saves, which bounds what is copied out of an engine's cache."""
+"""The most that one call saves, which bounds what is copied out of an engine's cache."""
 _LOADS_AT_ONCE = 8
 _WINDOWS_AT_ONCE = 4
 _SHUN_S = 5.0
@@ -30,7 +30,7 @@ _SHUN_S = 5.0
 
 class Link:
     def __init__(self, options: Options) -> None:
-        """Raises PoolError for a wrong address, token or store. A pool that is down is only logged."""
+        """Raises PoolError for a wrong address, token or store, but not for a pool that is down."""
         token = os.environ.get("KVHOME_POOL_TOKEN")
         self.options = options
         # Look-ups have their own client, so that its failures say whether the pool answers.

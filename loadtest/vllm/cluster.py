@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 import shlex
 import signal
 import socket
@@ -15,6 +14,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+
+import psutil
 
 from router import engines
 
@@ -33,6 +34,8 @@ _FLAGS = shlex.split(
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # Several servers share the cores, and threads that spin would blur every timing.
 _ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+# Even an eager server compiles a few functions in its first requests, which takes minutes.
+_NO_COMPILING = {"TORCHDYNAMO_DISABLE": "1"}
 
 
 class Failed(Exception):
@@ -93,6 +96,10 @@ class Program:
     def url(self) -> str:
         return f"http://{self.address}"
 
+    def processes(self) -> list[psutil.Process]:
+        leader = psutil.Process(self.popen.pid)
+        return [leader, *leader.children(recursive=True)]
+
     def kill(self) -> None:
         if not self.killed:
             self.killed = True
@@ -114,6 +121,18 @@ class Program:
 
 
 class Engine(Program):
+    def kill(self) -> None:
+        """With its files of shared memory, which vLLM leaves behind."""
+        files: set[str] = set()
+        if self.popen.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for process in self.processes():
+                    files.update(mapped.path for mapped in process.memory_maps())
+        super().kill()
+        for file in files:
+            if file.startswith(("/dev/shm/vllm_", "/dev/shm/psm_")):
+                Path(file).unlink(missing_ok=True)
+
     def healthy(self) -> Self:
         return self.ready().ready(self.url + "/health")
 
@@ -151,7 +170,7 @@ class Cluster(contextlib.ExitStack):
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                env=_ONE_THREAD | os.environ | _QUIET | variables,
+                env=_ONE_THREAD | _NO_COMPILING | os.environ | _QUIET | variables,
                 start_new_session=True,
             )
         return popen, port, log
@@ -172,16 +191,13 @@ class Cluster(contextlib.ExitStack):
         """Does not wait for it. Without a pool, it runs without the adapter."""
         command = [self._python, *_SERVE, "--model", self._model, *_FLAGS, *flags]
         if pool:
-            name = secrets.token_hex(8)
             config = {
                 "kv_connector": "KvhomeConnector",
                 "kv_connector_module_path": module,
                 "kv_role": "kv_both",
-                "engine_id": name,
                 "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 29},
             }
             command += ["--kv-transfer-config", json.dumps(config)]
-            self.callback(_remove_host_cache, name)
             variables["KVHOME_POOL"] = pool.address
         engine = Engine(*self._start("vllm", command, 0, **variables))
         self.callback(engine.kill)
@@ -200,9 +216,3 @@ class Cluster(contextlib.ExitStack):
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as trial:
         return int(trial.getsockname()[1])
-
-
-def _remove_host_cache(engine_id: str) -> None:
-    """vLLM leaves it behind when killed."""
-    for file in Path("/dev/shm").glob(f"vllm_offload_{engine_id}*.mmap"):
-        file.unlink(missing_ok=True)

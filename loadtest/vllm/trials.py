@@ -208,5 +208,4 @@ def _bytes_read(program: Program) -> int:
 
 
 def _cpu_s(program: Program) -> float:
-    leader = psutil.Process(program.popen.pid)
-    return sum(sum(each.cpu_times()[:2]) for each in [leader, *leader.children(recursive=True)])
+    return sum(sum(each.cpu_times()[:2]) for each in program.processes())

@@ -67,7 +67,7 @@ class Server:
         return outcome
 
     def fetch(self, chain, wanted):
-        """Into slots in reverse order. Returns the keys that arrived, having checked their bytes."""
+        """Into slots in reverse order. Returns the keys that arrived, with their bytes checked."""
         slots = dict(zip(wanted, reversed(range(SLOTS)), strict=False))
         self.mover.load(job := next(self.jobs), chain, wanted, slots.values())
         outcome = self.outcome(job)

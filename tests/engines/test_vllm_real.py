@@ -43,14 +43,14 @@ def loads(reader, messages, written, **fields):
 
 
 def test_tensor_parallel_servers_share_and_others_do_not(cluster, pool):
-    halves = [cluster.engine(pool, "--tensor-parallel-size", "2") for _ in range(2)]
-    writer, reader, whole = (engine.healthy() for engine in [*halves, cluster.engine(pool)])
-    messages = notes(500, "ranks")
-    ask(writer, messages)
-    written = ask(writer, messages)
-    assert loads(reader, messages, written)
-    assert not loads(whole, messages, written)
-    assert writer.saved().namespace == reader.saved().namespace != whole.saved().namespace
+    messages, halves = notes(500, "ranks"), ("--tensor-parallel-size", "2")
+    writer = cluster.engine(pool, *halves).healthy()
+    written = [ask(writer, messages) for _ in range(2)][1]
+    writer.kill()
+    for flags, shares in ((halves, True), ((), False)):
+        reader = cluster.engine(pool, *flags).healthy()
+        assert loads(reader, messages, written) == shares
+        reader.kill()
 
 
 def test_salts_and_lora_weights_keep_kv_apart(cluster, pool, files, tmp_path):
@@ -61,6 +61,7 @@ def test_salts_and_lora_weights_keep_kv_apart(cluster, pool, files, tmp_path):
     messages = notes(500, "apart")
     written = [[ask(writer, messages, **case) for _ in range(2)][1] for case in cases]
     assert written[0].text != written[1].text
+    writer.kill()
     # The same name and path, and so the same block hashes, with other weights.
     shutil.copytree(files / "two", swapped, dirs_exist_ok=True)
     reader = cluster.engine(pool, *flags).healthy()

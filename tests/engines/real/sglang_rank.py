@@ -24,6 +24,7 @@ from sglang.srt import runtime_context
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache import device_pool_info as info
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.pool_host import base as host_base
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -31,6 +32,7 @@ from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.server_args import ServerArgs
 
 PAGE, LAYERS, HEADS, WIDTH, TOKENS = 16, 2, 2, 64, 8192
+host_base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # Else it wants 10 GiB free.
 
 
 class Rank:
@@ -50,6 +52,7 @@ class Rank:
             hicache_storage_backend="dynamic",
             hicache_storage_backend_extra_config=json.dumps(extra),
         )
+        runtime_context.reset_context()
         ranks = runtime_context.SpawnRanks(world_rank=tp_rank)
         runtime_context.publish(arguments, role="scheduler", ranks=ranks)
         self.host = _host_cache(layout)
