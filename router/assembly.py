@@ -54,11 +54,13 @@ class Assembly:
         self.fleet = fleet = Fleet(dispatcher, books)
         prober = Prober(dispatcher.cluster, client, settings.health, clock)
         peers = Peers(role.replica, role.worker, dispatcher, fleet, books, gate.admission)
+        drains = Drains(dispatcher, prober, client, peers, pool)
         self.services = services = Services(
             settings=settings,
             dispatcher=dispatcher,
             prober=prober,
             peers=peers,
+            drains=drains,
             composer=Composer(settings),
             courier=Courier(Connections(node_tls, clock), settings.timeouts, clock),
             accounts=Accounts(dispatcher, books, prober, peers),
@@ -66,7 +68,6 @@ class Assembly:
             retry_budget=RetryBudget(clock()),
             pool_prices=PoolPrices(pool, dispatcher, prober) if pool and not policy else None,
         )
-        drains = Drains(dispatcher, prober, client, peers, pool)
         observer = Observer(dispatcher, books, peers, gate.admission, pool)
         self.discovery = Discovery(dispatcher, fleet, drains)
         self.operations = Operations(dispatcher, fleet, prober, peers, drains, observer)

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from kvpool.client import PoolClient
-from router.core.dispatcher import Dispatcher
+from router.core.dispatcher import Dispatcher, Turn
 from router.core.node import Node
 from router.core.placement import Demand
 from router.core.sessions import Thread
@@ -70,6 +70,18 @@ class Drains:
             progress = Progress(node.name, running=node.running + node.peer_running)
             self._under_way[node] = progress, asyncio.create_task(self._drain(node, progress))
         return self._under_way[node][0]
+
+    def left_by(self, turn: Turn) -> Node | None:
+        """The draining node whose agent may hold more of the turn's thread than the pool does."""
+        node = turn.previous and self._dispatcher.cluster.nodes.get(turn.previous.node)
+        if not (node and node.draining and node.health.up and node.namespace) or turn.pinned:
+            return None
+        return node if self._prober.watches[node].agent else None
+
+    async def hand_over(self, turn: Turn, node: Node, deadline_s: float) -> None:
+        """An agent saves in a session's pauses, so a busy one is many turns ahead of the pool."""
+        wanted = {"tag": f"{turn.thread.key:016x}"}
+        await self._client.ask(node, "/kvhome/flush", deadline_s, json=wanted)
 
     def follow_cluster(self) -> None:
         nodes = self._dispatcher.cluster.nodes

@@ -48,6 +48,9 @@ class Timeouts(Section, frozen=True, kw_only=True):
         Amount, doc("How long a reply's headers wait for its body, to keep a retry possible.")
     ] = 1.0
     pool_s: Annotated[Positive, doc("For the pool to say what it has, when pricing.")] = 0.05
+    handover_s: Annotated[
+        Positive, doc("For a draining node to save a session whose next turn has come.")
+    ] = 5.0
     sync_s: Annotated[Amount, doc("For catching up with the other replicas, per turn.")] = 0.005
     shutdown_s: Annotated[Amount, doc("For open requests to finish after SIGTERM.")] = 600.0
 

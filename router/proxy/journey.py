@@ -8,6 +8,7 @@ from router.core.dispatcher import Dispatcher, Turn
 from router.core.node import Node
 from router.core.placement import Choice
 from router.dialects.base import Body
+from router.drains import Drains
 from router.errors import Refusal
 from router.prober import Prober
 from router.proxy import repairs
@@ -35,6 +36,7 @@ class Services:
     dispatcher: Dispatcher
     prober: Prober
     peers: Peers
+    drains: Drains
     composer: Composer
     courier: Courier
     accounts: Accounts
@@ -67,6 +69,8 @@ class Journey:
         erring: list[Node] = []
         attempts_left = services.settings.retries.attempts
         services.retry_budget.request()
+        if home := services.drains.left_by(self._turn):
+            await services.drains.hand_over(self._turn, home, services.settings.timeouts.handover_s)
         choice: Choice | None = await self._choose(tried)
         try:
             while choice:

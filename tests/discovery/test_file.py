@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvpool.server import PoolServer
 from loadtest.simulated import Profile, SimulatedNode
 from router.discovery.file import parse
 from router.discovery.source import SourceError
@@ -141,3 +142,20 @@ async def test_a_reload_changes_the_source_and_leaves_other_nodes_alone(rig, pat
     cluster.gateway.configure(settings_for([fixed], QUICK))
     await reaches(cluster, up(fixed))
     assert (await cluster.status())["discovery"] == {}
+
+
+async def test_a_turn_waits_for_its_leaving_home_to_save_but_not_for_long(rig, path, tmp_path):
+    pool = await rig.enter_async_context(PoolServer(tmp_path / "pool"))
+    old, new = await rig.nodes(2, SimulatedNode, profile=Profile(model="m"), pool=pool.address)
+    write_nodes(path, old)
+    flags = {"pool": pool.address, "timeouts.handover_s": 0.5, "health.interval_s": 60}
+    gateway = await follow(rig, path, **flags)
+    await gateway.send(turn("s", 0), session="s")
+    old.pause()
+    write_nodes(path, new)
+    await reaches(gateway, {old.name: "draining", new.name: "up"})
+    moving = asyncio.create_task(gateway.send(turn("s", 1), session="s"))
+    await asyncio.sleep(0.2)
+    assert not new.served
+    assert (await moving).node == new.name
+    old.resume()
