@@ -184,7 +184,7 @@ async def test_headers_cross_as_http_asks_of_a_proxy(rig):
     cluster.script(raw(b"HTTP/1.1 307 Moved\r\n%b\r\n" % lines))
     sent = {
         **{"connection": "x-private", "x-private": "1", "proxy-authorization": "secret"},
-        **{"authorization": "Bearer k", "x-long": "y" * 30_000, "x-kvhome-tag": "forged"},
+        **{"authorization": "Bearer k", "x-l%bng": "%b" * 15_000, "x-kvhome-tag": "forged"},
     }
     target = CHAT + "?a=%2F%7e+b&a=%zz"
     for _ in range(2):
@@ -200,7 +200,7 @@ async def test_headers_cross_as_http_asks_of_a_proxy(rig):
     _, seen = cluster.seen
     assert (seen.target, seen.headers["host"]) == (target, cluster.nodes[0].name)
     assert {name.lower() for name in seen.headers} - {"x-request-id"} == {
-        *("host", "content-type", "content-length", "accept-encoding", "authorization", "x-long")
+        *("host", "content-type", "content-length", "accept-encoding", "authorization", "x-l%bng")
     }
 
 
