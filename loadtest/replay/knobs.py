@@ -13,11 +13,14 @@ from router.weights import Weights
 # `compute` is the unit in which the others are reckoned, so it is not searched.
 _RANGES = {
     "wait": (0.3, 3.0),
-    "others": (0.01, 1.0),
-    "memory": (0.1, 10.0),
-    "stickiness_s": (0.1, 20.0),
-    "ring_stickiness_s": (0.05, 2.0),
-    "active_s": (100.0, 1500.0),
+    "others": (0.005, 0.5),
+    "blocking": (0.3, 15.0),
+    "memory": (0.03, 3.0),
+    "rollout": (0.05, 2.0),
+    "stickiness_s": (0.1, 10.0),
+    "pool_stickiness_s": (0.02, 1.0),
+    "ring_stickiness_s": (0.02, 1.0),
+    "batch_delay_s": (0.005, 0.1),
 }
 
 

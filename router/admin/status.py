@@ -33,6 +33,7 @@ class NodeStatus(Struct):
     capacity_tokens: int | None
     prefill_tokens_per_s: float | None
     load_tokens_per_s: float | None
+    decode_s_per_token: float | None
     restarts: int
     cache_silent: bool
     ledger: dict[str, object]
@@ -105,6 +106,7 @@ class Observer:
             capacity_tokens=node.residency.capacity,
             prefill_tokens_per_s=_rate(node.prefill.seconds_per_token, node.prefill.measured),
             load_tokens_per_s=_rate(node.loading.seconds_per_token, node.loading.measured),
+            decode_s_per_token=node.decoding.seconds_per_token if node.decoding.measured else None,
             restarts=node.restarts,
             cache_silent=node.cache_silent,
             ledger=self.books.by_node.get(node.name, Ledger()).summary(),

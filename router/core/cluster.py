@@ -1,15 +1,17 @@
 """The nodes, their ring, and which of them can take a request for a model."""
 
 import heapq
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from router.core.node import Node
 from router.core.ring import Ring
 from router.errors import Refusal
 from router.settings import NodeSettings
 
-_SHORTLIST = 8
-_SHORTLIST_LIFE_S = 0.25
+_SHORTLIST = 6
+_SURVEY_LIFE_S = 0.25
+_ROLLOUT_GAP_S = 900.0
+"""Starts of nodes that follow each other within this time are taken for one rollout."""
 
 
 class Candidates:
@@ -17,19 +19,35 @@ class Candidates:
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = {node.name: node for node in nodes}
-        self._quietest: list[Node] = []
-        self._ranked_at = float("-inf")
-
-    def quietest(self, now: float) -> list[Node]:
+        self.quietest: list[Node] = []
         """A few nodes worth pricing, so that a turn's cost doesn't grow with the cluster."""
-        if now - self._ranked_at > _SHORTLIST_LIFE_S:
-            self._ranked_at = now
-            self._quietest = heapq.nsmallest(
-                _SHORTLIST,
-                self.nodes.values(),
-                key=lambda node: node.all_running / node.spec.weight + node.queued_s(now),
-            )
-        return self._quietest
+        self.due: Collection[Node] = ()
+        """The nodes that a rollout in progress has not reached."""
+        self._surveyed_at = float("-inf")
+
+    def survey(self, now: float, cost: Callable[[Node], float] | None) -> None:
+        """Brings `due` up to date, and with a `cost` to rank by, `quietest`."""
+        if now - self._surveyed_at < _SURVEY_LIFE_S:
+            return
+        self._surveyed_at = now
+        self.due = _due(self.nodes.values(), now)
+        if cost:
+            self.quietest = heapq.nsmallest(_SHORTLIST, self.nodes.values(), key=cost)
+
+
+def _due(nodes: Collection[Node], now: float) -> Collection[Node]:
+    starts = {}
+    for node in nodes:
+        if node.fresh_at is None:
+            node.fresh_at = now
+        starts[node] = node.fresh_at
+    began = now
+    for start in sorted(starts.values(), reverse=True):
+        if began - start > _ROLLOUT_GAP_S:
+            break
+        began = start
+    due = {node for node, start in starts.items() if start < began}
+    return due if len(due) < len(nodes) else ()
 
 
 class Cluster:

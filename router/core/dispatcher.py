@@ -23,6 +23,7 @@ from router.core.placement import (
     resident_tokens,
 )
 from router.core.sessions import Answer, Session, Thread
+from router.core.stems import Stems
 from router.errors import Refusal
 from router.settings import MIB, Settings
 
@@ -31,6 +32,7 @@ _MEASURABLE_TOKENS = 256
 _TEMPLATE_TOKENS = 32
 """Unrelated prompts share about this many tokens of the chat template."""
 _BRIEF_OUTPUT_TOKENS = 16
+_WORTH_SHARING_TOKENS = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +53,9 @@ class Turn:
     expected_cached: int = 0
     queued_ahead_s: float = 0.0
     prefill_s: float = 0.0
+    held_tokens: int = 0
+    incoming_tokens: int = 0
+    loads: bool = False
     loaded: bool = False
     """Whether it counts in its node's load."""
     answered: bool = False
@@ -67,6 +72,7 @@ class Dispatcher:
         self._policy = policy or self._placement
         self._bytes_per_token: Lru[str, float] = Lru(256)
         self._head_uses: Lru[int, int] = Lru(10_000)
+        self._stems = Stems(self.directory)
         self._errands = count()
         self.configure(settings)
 
@@ -85,6 +91,9 @@ class Dispatcher:
             follows = self.directory.response(prompt.tenant, prompt.previous_response_id)
         thread = self.directory.identify(prompt, follows)
         thread.open_turns += 1
+        session = thread.session
+        if session.home and (home := self.cluster.nodes.get(session.home)):
+            home.pauses.end(session.key, self.clock())
         demand = self._demand(prompt, thread, follows)
         previous_tokens = thread.answer.prompt_tokens if thread.answer and not follows else 0
         pinned = follows.node if follows else None
@@ -93,7 +102,9 @@ class Dispatcher:
             # session is long, so it keeps to the ring, where any gateway finds it.
             uses = self._head_uses.get(demand.head, 0) + 1
             self._head_uses.put(demand.head, uses)
-            demand.head_worth = 1 / uses**2 if thread.session.anonymous else 0.0
+            demand.head_worth = 0.25 / uses**2 if session.anonymous else 0.0
+        if thread.answer is None and prompt.outline and demand.tokens >= _WORTH_SHARING_TOKENS:
+            demand.kin = self._stems.join(thread, prompt.outline, self.clock())
         return Turn(prompt, thread, demand, thread.answer, previous_tokens, pinned, follows)
 
     def revise(self, turn: Turn, outline: Outline) -> None:
@@ -102,6 +113,7 @@ class Dispatcher:
         before, follows = turn.demand, turn.follows
         turn.demand = self._demand(turn.prompt, turn.thread, follows)
         turn.demand.head_worth, turn.demand.pooled = before.head_worth, before.pooled
+        turn.demand.kin = before.kin
 
     def errand(self, prompt: Prompt, pinned: str | None = None) -> Turn:
         """A request that is no turn of a conversation. It is chosen, placed and ended only."""
@@ -132,9 +144,18 @@ class Dispatcher:
         turn.route = "new" if home is None else "home" if home == node.name else "moved"
         turn.first_token_s = None
         turn.expected_cached = resident_tokens(node, demand)
-        turn.queued_ahead_s = node.queued_s(now)
+        turn.queued_ahead_s = node.queued_s(now) + node.memory_wait_s(demand.tokens)
         turn.prefill_s = prefill_seconds(node, demand, turn.expected_cached)
+        turn.held_tokens = max(0, demand.tokens - demand.head_tokens)
+        turn.incoming_tokens = max(0, demand.tokens - turn.expected_cached)
+        known = demand.kin.tokens if demand.kin else demand.reusable
+        turn.loads = bool(node.namespace) and known - turn.expected_cached >= _MEASURABLE_TOKENS
         turn.loaded = True
+        node.loading_turns += turn.loads
+        node.held_tokens += turn.held_tokens
+        node.incoming_tokens += turn.incoming_tokens
+        if turn.expected_cached < demand.head_tokens:  # Those queued behind it will find the head.
+            node.residency.store(demand.head, demand.head_tokens, now)
         node.admit(turn.prefill_s, now)
         turn.thread.session.home = node.name
 
@@ -142,6 +163,7 @@ class Dispatcher:
         if turn.node and turn.loaded and turn.first_token_s is None:
             turn.first_token_s = self.clock() - turn.placed_at
             turn.node.prefilled(turn.prefill_s)
+            turn.node.loading_turns -= turn.loads
 
     def settle(self, turn: Turn, usage: Usage | None, load_s: float = 0.0) -> Split | None:
         """The node has answered. Returns None if it reported no usage."""
@@ -169,6 +191,7 @@ class Dispatcher:
             head_tokens = answer.prompt_tokens * outline.head_size // max(1, outline.size)
             if head_tokens < _MEASURABLE_TOKENS:
                 head_tokens = 0
+            node.pauses.begin(thread.session.key, now)
             tokens = answer.prompt_tokens + answer.output_tokens
             node.residency.store(thread.key, tokens, now, shared=head_tokens)
             if head_tokens:
@@ -192,8 +215,11 @@ class Dispatcher:
         if turn.node and turn.loaded:
             turn.loaded = False
             turn.node.running -= 1
+            turn.node.held_tokens -= turn.held_tokens
+            turn.node.incoming_tokens -= turn.incoming_tokens
             if turn.first_token_s is None:
                 turn.node.prefilled(turn.prefill_s)
+                turn.node.loading_turns -= turn.loads
 
     def _demand(self, prompt: Prompt, thread: Thread, follows: StoredResponse | None) -> Demand:
         session, outline, answer = thread.session, prompt.outline, thread.answer
@@ -226,6 +252,9 @@ class Dispatcher:
             known = self._bytes_per_token.get(prompt.model[:256], sample)
             self._bytes_per_token.put(prompt.model[:256], known + 0.1 * (sample - known))
 
+        if usage.output > _BRIEF_OUTPUT_TOKENS and turn.first_token_s is not None:
+            node.decoding.observe(usage.output - 1, now - turn.placed_at - turn.first_token_s)
+
         own = min(node.residency.tokens(turn.thread.key), turn.demand.reusable)
         repeat = turn.previous is not None and turn.previous.node == node.name
         if repeat and turn.demand.reusable >= _MEASURABLE_TOKENS:
@@ -242,14 +271,16 @@ class Dispatcher:
         if seconds is None and usage.output <= _BRIEF_OUTPUT_TOKENS:
             seconds = now - turn.placed_at
         computed = usage.prompt - usage.cached
-        if seconds and computed >= _MEASURABLE_TOKENS and turn.queued_ahead_s < 0.1 * seconds:
-            first_measurement = not node.prefill.measured
-            node.prefill.observe(computed, seconds - load_s)
-            if first_measurement:
-                self._guess_speeds(node)
+        # Others may overtake a turn while it loads, so its time says little about prefill.
+        alone = seconds and turn.queued_ahead_s < 0.1 * seconds and not usage.pool
+        if seconds and alone and computed >= _MEASURABLE_TOKENS:
+            if not node.prefill.measured:
+                self._guess_speeds(seconds / computed, now)
+            node.prefill.observe(computed, seconds)
 
-    def _guess_speeds(self, measured: Node) -> None:
+    def _guess_speeds(self, seconds_per_token: float, now: float) -> None:
         """A sibling's speed is a better guess than a constant, which could draw every session."""
         for node in self.cluster.nodes.values():
             if not node.prefill.measured:
-                node.prefill.seconds_per_token = measured.prefill.seconds_per_token
+                node.rescale_queue(seconds_per_token / node.prefill.seconds_per_token, now)
+                node.prefill.seconds_per_token = seconds_per_token

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from router.core.health import Health
+from router.core.pauses import Pauses
 from router.core.residency import Residency
 from router.settings import NodeSettings
 
-_LEARNING_RATE = 0.2
+_LEARNING_RATE = 0.1
+_OUTLIER = 3.0
 _SILENT_AFTER_MISSES = 5
 
 
@@ -24,17 +26,24 @@ class EngineLoad:
 
 
 class Speed:
-    """Seconds per token: a guess until the first measurement, then a moving average."""
+    """Seconds per token: a guess until the first measurement, then a moving least-squares fit.
 
-    __slots__ = ("measured", "seconds_per_token")
+    The fit heeds long samples most, in which a request's fixed costs are lost.
+    """
+
+    __slots__ = ("_weight", "measured", "seconds_per_token")
 
     def __init__(self, tokens_per_s: float) -> None:
         self.seconds_per_token = 1 / tokens_per_s
         self.measured = False
+        self._weight = 0.0
 
     def observe(self, tokens: int, seconds: float) -> None:
-        rate = _LEARNING_RATE if self.measured else 1.0
-        self.seconds_per_token += rate * (max(seconds, 1e-6) / tokens - self.seconds_per_token)
+        sample = max(seconds, 1e-6) / tokens
+        if self.measured:  # One stall must not make a node look so slow that it is never retried.
+            sample = min(sample, _OUTLIER * self.seconds_per_token)
+        self._weight = self._weight * (1 - _LEARNING_RATE) + tokens**2
+        self.seconds_per_token += tokens**2 / self._weight * (sample - self.seconds_per_token)
         self.measured = True
 
 
@@ -52,7 +61,17 @@ class Node:
         self.residency.capacity = spec.capacity_tokens
         self.prefill = Speed(10_000)
         self.loading = Speed(200_000)
+        self.decoding = Speed(50)
+        self.pauses = Pauses()
+        self.fresh_at: float | None = None
+        """When placement first saw it after its last start."""
         self.running = 0
+        self.loading_turns = 0
+        """Turns that probably wait for the pool, and which a prefill would overtake."""
+        self.held_tokens = 0
+        """The memory that our running requests need."""
+        self.incoming_tokens = 0
+        """The part of that which is not in `residency` yet."""
         self.peer_running = 0
         self.peer_queued_s = 0.0
         self.engine = EngineLoad()
@@ -99,6 +118,16 @@ class Node:
     def prefilled(self, prefill_s: float) -> None:
         self._queued_s = max(0.0, self._queued_s - prefill_s)
 
+    def memory_wait_s(self, tokens: int) -> float:
+        """A request that does not fit beside the open ones waits until enough have ended."""
+        capacity = self.residency.capacity
+        excess = self.held_tokens + tokens - capacity if capacity and self.running else 0
+        return excess * self.prefill.seconds_per_token if excess > 0 else 0.0
+
+    def rescale_queue(self, factor: float, now: float) -> None:
+        """The queue was reckoned at a speed that has turned out wrong."""
+        self._queue_ends_at = now + self.own_queued_s(now) * min(1.0, factor)
+
     def report(self, load: EngineLoad, own_running: int) -> None:
         """Takes in the engine's metrics, read while it had `own_running` requests of ours."""
         before, self.engine = self.engine, load
@@ -125,4 +154,5 @@ class Node:
 
     def restarted(self) -> None:
         self.restarts += 1
+        self.fresh_at = None
         self.residency.clear()

@@ -1,13 +1,14 @@
 """What one node's cache probably holds, estimated from what was sent there."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+
+from msgspec import Struct
 
 MAX_ENTRIES = 100_000
 _ASSUMED_CAPACITY = 200_000
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, gc=False):
     tokens: int
     own: int
     """The tokens that it shares with no other entry."""
