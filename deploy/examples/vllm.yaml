@@ -26,13 +26,15 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
-      # Or the Service above would set VLLM_PORT, which vLLM reads, once it has a cluster IP.
+      # A Service named vllm with a cluster IP would set VLLM_PORT, which vLLM reads.
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 660
       containers:
         - name: vllm
           image: kvhome-vllm:0.1.0
+          # The volume outlives a crash, and with it the host cache that vLLM leaves behind.
+          command: [sh, -c, 'rm -f /dev/shm/vllm_offload_*; exec vllm serve "$@"', vllm]
           args:
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --enable-prompt-tokens-details
@@ -43,6 +45,10 @@ spec:
             - {name: KVHOME_POOL, value: "kvhome-pool:8002"}
             - name: KVHOME_POOL_TOKEN
               valueFrom: {secretKeyRef: {name: kvhome, key: pool-token}}
+            - name: AWS_ACCESS_KEY_ID  # These two are for a pool with an s3:// store.
+              valueFrom: {secretKeyRef: {name: kvhome, key: aws-access-key-id, optional: true}}
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom: {secretKeyRef: {name: kvhome, key: aws-secret-access-key, optional: true}}
             - {name: KVHOME_ADMIN, value: "http://kvhome-admin:8001"}
             - name: KVHOME_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {name: kvhome, key: admin-token}}
