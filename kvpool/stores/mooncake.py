@@ -11,9 +11,10 @@ import itertools
 import mmap
 import os
 import socket
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 
@@ -31,9 +32,8 @@ os.environ.setdefault("GLOG_minloglevel", "2")
 
 from mooncake.store import MooncakeDistributedStore
 
-T = TypeVar("T")
-
 SLABS = 12
+_STUCK_S = 0.5
 _GONE = {-704, -600}
 """No such key; and larger than our buffer."""
 _REASONS = {-200: "no room, or no holder", -800: "the transfer failed", -900: "no master"}
@@ -70,6 +70,7 @@ class Mooncake:
         self._transport = protocol, devices
         self._store: Any = None
         self._connecting = asyncio.Lock()
+        self._turn = threading.Lock()
         self._threads = ThreadPoolExecutor(SLABS + 2, "mooncake")
         memory = memoryview(mmap.mmap(-1, SLABS * PIECE_BYTES, mmap.MAP_PRIVATE))
         self._arena = _Slab(memory)
@@ -86,7 +87,7 @@ class Mooncake:
             views, addresses = slab.lay_out(batch)
             for view, value in zip(views, values, strict=True):
                 view[:] = value
-            slab.call = self._start(lambda: self._store.batch_put_from(keys, addresses, sizes))
+            slab.call = self._transfer(self._store.batch_put_from, keys, addresses, sizes)
             self._accept(await asyncio.shield(slab.call))
 
     @contextlib.asynccontextmanager
@@ -94,7 +95,7 @@ class Mooncake:
         keys, sizes = map(list, zip(*batch, strict=True))
         async with self._slab() as slab:
             views, addresses = slab.lay_out(batch)
-            slab.call = self._start(lambda: self._store.batch_get_into(keys, addresses, sizes))
+            slab.call = self._transfer(self._store.batch_get_into, keys, addresses, sizes)
             got = self._accept(await asyncio.shield(slab.call), also=_GONE)
             yield [view if n == len(view) else None for view, n in zip(views, got, strict=True)]
 
@@ -177,12 +178,22 @@ class Mooncake:
             else:
                 give_back()
 
-    def _start(self, call: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, call)
+    def _transfer(self, call: Callable[..., list[int]], *args: object) -> asyncio.Future[list[int]]:
+        """One at a time, since each caller spins while it waits; but none waits for a stuck one."""
+
+        def in_turn() -> list[int]:
+            ours = self._turn.acquire(timeout=_STUCK_S)
+            try:
+                return call(*args)
+            finally:
+                if ours:
+                    self._turn.release()
+
+        return asyncio.get_running_loop().run_in_executor(self._threads, in_turn)
 
     async def _ask(self, call: Callable[[Any], list[int]]) -> list[int]:
         await self._connect()
-        return await self._start(lambda: call(self._store))
+        return await asyncio.get_running_loop().run_in_executor(self._threads, call, self._store)
 
     def _accept(self, codes: list[int], also: set[int] | None = None) -> list[int]:
         for code in codes:
