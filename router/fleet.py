@@ -49,10 +49,14 @@ class Fleet:
         if self.membership.hear(replica, specs) or before != frozenset(leaving):
             self._settle()
 
-    def serves_at_a_peer(self, url: str) -> bool:
-        """Whether another replica lists the node, and not as leaving."""
-        peers = self.membership.peers_listing(url)
-        return any(url not in self._leaving_at_peers.get(peer, ()) for peer in peers)
+    def serving_at_peers(self) -> set[str]:
+        """The URLs that another replica lists, and not as leaving."""
+        return {
+            spec.url
+            for peer, specs in self.membership.heard()
+            for spec in specs
+            if spec.url not in self._leaving_at_peers.get(peer, ())
+        }
 
     def apply(self, edits: Iterable[NodeEdit]) -> None:
         if sum(self.membership.apply(edit) for edit in edits):

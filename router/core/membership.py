@@ -39,8 +39,8 @@ class Membership:
             self._peers[peer] = specs
         return before != specs
 
-    def peers_listing(self, url: str) -> list[str]:
-        return [peer for peer, specs in self._peers.items() if any(s.url == url for s in specs)]
+    def heard(self) -> Iterable[tuple[str, list[NodeSettings]]]:
+        return self._peers.items()
 
     def apply(self, edit: NodeEdit) -> bool:
         known = self.edits.get(edit.spec.url)

@@ -57,7 +57,7 @@ class Discovery:
         self._followers: dict[Source, asyncio.Task[None]] = {}
         self._problems: dict[Source, str | None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._arrivals: set[NodeSettings] = set()
+        self._unread: dict[Source, list[Found]] = {}
         self._told: tuple[list[NodeSettings], set[str]] = [], set()
         self._news = asyncio.Event()
 
@@ -69,6 +69,7 @@ class Discovery:
         self._settings = settings
         for source in self._followers.keys() - chosen:
             self._followers.pop(source).cancel()
+            self._unread.pop(source, None)
             del self._problems[source]
         for source in chosen:
             if source not in self._followers:
@@ -106,6 +107,7 @@ class Discovery:
                 async with contextlib.aclosing(source.lists()) as lists:
                     async for found in lists:
                         self._take(source, found)
+                        await asyncio.sleep(0)  # Buffered events would hold up the requests.
             except SourceError as error:
                 self._report(source, str(error))
             except Exception as error:
@@ -119,7 +121,7 @@ class Discovery:
         if self._problems[source]:
             log.info("discovery follows %s", source.name, extra={"nodes": len(found)})
         self._problems[source] = None
-        self._arrivals.update(self._roster.take(source, found, self._dispatcher.clock()))
+        self._unread[source] = found
         self._news.set()
 
     def _report(self, source: Source, problem: str) -> None:
@@ -128,15 +130,18 @@ class Discovery:
         self._problems[source] = problem
 
     def _review(self) -> None:
-        roster = self._roster
+        roster, arrivals = self._roster, []
+        while self._unread:
+            arrivals += roster.take(*self._unread.popitem(), self._dispatcher.clock())
         self._tell_fleet()
-        while self._arrivals:
-            self._fleet.readmit(self._arrivals.pop())
+        for spec in arrivals:
+            self._fleet.readmit(spec)
         for url in roster.leaving:
             # Until a probe has passed, nothing says how the node saves its sessions.
             if (node := self._node(roster.nodes[url])) and node.health.up:
                 self._drains.start(node)
-        roster.dismiss(self._may_go)
+        elsewhere = self._fleet.serving_at_peers()
+        roster.dismiss(lambda spec, since: self._may_go(spec, since, spec.url in elsewhere))
         self._tell_fleet()
 
     def _tell_fleet(self) -> None:
@@ -146,13 +151,13 @@ class Discovery:
             self._fleet.list_nodes("discovery", *listed)
             self.on_change()
 
-    def _may_go(self, spec: NodeSettings, since: float) -> bool:
+    def _may_go(self, spec: NodeSettings, since: float, serves_at_a_peer: bool) -> bool:
         waited, node = self._dispatcher.clock() - since, self._node(spec)
         if node is None or waited >= self._settings.drain_s:
             return True
         if waited < 2 * self._settings.interval_s:  # It may be back in the next list.
             return False
-        if waited < _PEER_LAG_S and self._fleet.serves_at_a_peer(spec.url):
+        if waited < _PEER_LAG_S and serves_at_a_peer:
             return False
         return not node.health.up or self._drains.start(node).phase == "done"
 
