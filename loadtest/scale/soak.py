@@ -9,12 +9,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import aiohttp
 
 from loadtest.llama.cluster import KVHOME
+from loadtest.overhead import workloads
 from loadtest.overhead.programs import Program, Programs, free_ports
+from loadtest.overhead.upstream import MODEL
 from loadtest.scale.bench import Bench, Finding, status
 from loadtest.traffic.agent import Client, Shape, session
 from loadtest.traffic.habits import HABITS
@@ -24,9 +26,10 @@ from loadtest.traffic.wire import DIALECTS, Request
 
 _USERS = 16
 _NODES = 4
-_SHAPE = Shape(turns=7, turns_per_task=3, system_bytes=3000, output_tokens=8, think_s=0.2)
+_SHAPE = Shape(MODEL, turns=7, turns_per_task=3, system_bytes=3000, output_tokens=8, think_s=0.2)
 _SESSIONS = 200
 """The gateway's limit, which is low so that its tables are full early."""
+_FILLING_SESSIONS = 3500
 _SAMPLES = 200
 _UNTIDY_SHARE = 0.03
 _GROWTH = {"memory": ("MiB", 1.02), "tasks": ("", 1.2), "sockets": ("", 1.2)}
@@ -37,6 +40,9 @@ async def soak(bench: Bench) -> list[Finding]:
     """Agents of every habit and dialect, with hang-ups, bad requests and drains among them."""
     urls, pool = _simulated_nodes(bench.programs)
     gateway = bench.gateway(urls, "--pool", pool, "--set", f"limits.sessions={_SESSIONS}")
+    # The tables of recent turns and message hashes would otherwise take half an hour to fill.
+    filling = ((f"filling-{n}", _quick_turns(n)) for n in range(_FILLING_SESSIONS))
+    await workloads.drive(gateway.url, filling, at_once=32)
     outcomes: Counter[str] = Counter()
     async with aiohttp.ClientSession() as http, asyncio.TaskGroup() as group:
         jobs = [_user(gateway.url, number, outcomes) for number in range(_USERS)]
@@ -64,6 +70,13 @@ async def soak(bench: Bench) -> list[Finding]:
     return findings
 
 
+def _quick_turns(number: int) -> Iterator[bytes]:
+    history = [
+        workloads.message(("user", "assistant")[at % 2], f"{number}.{at}") for at in range(43)
+    ]
+    return (workloads.body(history[: 7 + 6 * turn]) for turn in range(7))
+
+
 def _fifth(samples: Sequence[dict[str, float]], which: int, name: str) -> float:
     size = len(samples) // 5
     return statistics.median(sample[name] for sample in samples[which * size :][:size])
@@ -75,6 +88,7 @@ def _simulated_nodes(programs: Programs) -> tuple[list[str], str]:
     command = [*KVHOME, "pool", "--port", pool_port, "--dir", folder, "--budget", "8MiB"]
     pool = programs.start("pool", pool_port, command).wait_for().address
     command = [sys.executable, "-m", "loadtest.simulated", "--nodes", 1, "--pool", pool]
+    command += ["--model", MODEL]
     command += ["--block-tokens", 1024, "--prefill-tokens-per-s", 2e5, "--decode-tokens-per-s", 200]
     nodes = [programs.start("node", port, [*command, "--port", port]) for port in ports]
     return [node.wait_for().url for node in nodes], pool
