@@ -32,7 +32,7 @@ class Clues:
         if thread.past and thread.past.side:
             turns = [t for t in (*thread.session.threads, thread) if not t.is_aside]
             keys = [_key(_SUMMARY, t.last_turn.head) for t in turns[-1:]]
-        elif sent.count == thread.first_count and sent.opening() == sent.count:
+        elif sent.count == thread.first_count and not sent.has_reply:
             keys = [_opening_key(sent, count) for count in (sent.count, sent.count - 1)]
         else:
             keys = [_key(_QUOTE, lead) for lead in _quotable(sent)] if sent.tools else []
@@ -64,7 +64,7 @@ class Clues:
     def quoted(self, scope: int, outline: Outline, closeup: Closeup) -> Session | None:
         """The session of which this request holds a transcript."""
         long = outline.size - outline.head_size >= _TRANSCRIPT_BYTES
-        if outline.tools or not long or not self._threads or outline.opening() < outline.count:
+        if outline.tools or not long or not self._threads or outline.has_reply:
             return None
         quotes = dict.fromkeys(closeup.quotes())
         found = ((lead, self._get(scope, _key(_QUOTE, lead))) for lead in quotes)
@@ -88,7 +88,9 @@ def same_words(one: Outline, other: Outline) -> bool:
 
 def _is_no_stranger(outline: Outline, thread: Thread, closeup: Closeup | None) -> bool:
     """A compacted history is more than an opening, or else quotes the newest messages."""
-    if outline.count > thread.first_count:
+    if outline.count > thread.first_count or (
+        outline.has_reply and outline.count < thread.last_turn.count
+    ):
         return True
     newest = parts(thread.last_turn.messages[-_QUOTED_RUN * RECORD :])
     return bool(closeup and {gist.lead(part.gist) for part in newest} & {*closeup.quotes()})

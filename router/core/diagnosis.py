@@ -55,7 +55,7 @@ def judge(
 def judge_opening(thread: Thread, summarises: bool) -> Verdict:
     """For the request that began a thread."""
     now = thread.sent
-    lone = not now.tools and now.opening() == now.count and not now.is_text
+    lone = not now.tools and not now.has_reply and not now.is_text
     if not (lone or summarises):
         return FIRST
     tools = replies = False
@@ -64,7 +64,7 @@ def judge_opening(thread: Thread, summarises: bool) -> Verdict:
             if peer.sent.system == now.system and not summarises and not peer.sent.tools:
                 return FIRST
             tools |= bool(peer.sent.tools)
-            replies |= peer.sent.opening() < peer.sent.count
+            replies |= peer.sent.has_reply
     if summarises or (replies and now.size - now.head_size >= _TRANSCRIPT_BYTES):
         verdict = Verdict("side", detail=SUMMARY_UNCACHED)
     elif tools or replies:
@@ -160,7 +160,7 @@ def _last_message_grew(before: Outline, now: Outline, closeup: Closeup | None) -
 
 def _asks_for_summary(before: Outline, now: Outline, closeup: Closeup | None) -> bool:
     """Whether the thread's history, or the start of it, comes with a request about it."""
-    if not now.messages or before.opening() == before.count:
+    if not now.messages or not before.has_reply:
         return False
     last = now.part(now.count - 1)
     if before.tools and not now.tools and last.kind == Kind.USER:

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from itertools import count
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -46,6 +47,7 @@ class StoredResponse(Struct, frozen=True, array_like=True, gc=False):
 
 _UNREAD = Outline()
 _MODELS = 8
+_KEY = attrgetter("key")
 
 
 @lru_cache(maxsize=1024)
@@ -138,7 +140,7 @@ class Directory:
             return verdict
         model = prompt.model[:256]
         self._models.put(model, None)
-        if len(self._models.entries) > 1 and outline.opening() < outline.count:
+        if len(self._models.entries) > 1 and outline.has_reply:
             for other in self._models.entries.keys() - {model}:
                 _, there = self._find(_scope(prompt.tenant, other), prompt, thread.label)
                 if there and there.sent.tools == outline.tools and _goes_past(outline, there):
@@ -157,8 +159,9 @@ class Directory:
         self.sessions.used(thread)
 
     def _forget(self, thread: Thread) -> None:
-        self.marks.remove(thread)
-        self.clues.remove(thread)
+        if thread.marks:
+            self.marks.remove(thread)
+            self.clues.remove(thread)
 
     def _new_session(self, scope: int, prompt: Prompt) -> Session:
         """Its key comes from its opening, so that any gateway finds the same place on the ring."""
@@ -177,13 +180,13 @@ def _goes_past(outline: Outline, thread: Thread) -> bool:
 
 
 def _opening(outline: Outline) -> bytes:
-    length = 1 if outline.is_text else max(1, outline.opening())
+    length = 1 if len(outline.messages) <= RECORD or outline.is_text else outline.opening() or 1
     return outline.head.to_bytes(8) + outline.messages[: length * RECORD]
 
 
 def _new_thread(session: Session, outline: Outline, label: int) -> Thread:
     # The key is the thread's tag in the pool, so it should come out the same after a restart.
     key = scoped_key(session.key, label.to_bytes(8) + _opening(outline))
-    while key in [thread.key for thread in session.threads]:
+    while key in map(_KEY, session.threads):
         key = scoped_key(key, b"")
     return Thread(key, session, label, outline, outline.count)

@@ -238,7 +238,7 @@ class Dispatcher:
         if head_tokens >= _MEASURABLE_TOKENS:
             demand.head, demand.head_tokens = outline.head ^ session.scope, head_tokens
         if session.home is None:
-            demand.begun_elsewhere = outline.opening() < outline.count
+            demand.begun_elsewhere = outline.has_reply
         return demand
 
     def _learn(self, turn: Turn, node: Node, usage: Usage, load_s: float, now: float) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
-from router.core import clues
+from router.core import clues, gist
 from router.core.outline import PIECE, RECORD, Kind, Outline, digest, kind_at, text_record
 from router.core.sessions import Thread
 
@@ -13,7 +14,7 @@ _LOOK_BACK = 128
 _LOOK_AHEAD = 16
 _ANCHORS = 6
 _MOST_SCORED = 8
-_LAST_GIST = -8
+_TAG = attrgetter("one_off_tag")
 
 
 class _Likeness(NamedTuple):
@@ -50,8 +51,8 @@ def _goes_on(outline: Outline, thread: Thread, text: bytes) -> bool:
     if outline.same_head(sent):
         return True
     # A title request has the conversation's first message under another system prompt.
-    title = not sent.tools and sent.system != outline.system and sent.opening() == sent.count
-    return sent.count > 0 and outline.opening() < outline.count and not (title and outline.tools)
+    title = not sent.tools and sent.system != outline.system and not sent.has_reply
+    return sent.count > 0 and outline.has_reply and not (title and outline.tools)
 
 
 def within(threads: list[Thread], outline: Outline, text: bytes, label: int) -> Thread | None:
@@ -59,32 +60,19 @@ def within(threads: list[Thread], outline: Outline, text: bytes, label: int) -> 
     if not threads:
         return None
     newest = threads[-1]
-    if newest.label == label and outline.same_head(newest.sent) and outline.continues(newest.sent):
+    ours, theirs = outline.messages, newest.sent.messages
+    if ours.startswith(theirs) and newest.label == label and outline.same_head(newest.sent):
         return newest
-    peers = _possible(threads, outline, label)
-    if not peers:
-        return None
+    if not label and (tag := outline.one_off_tag()):
+        # Many one-off requests may come under one ID. Those with other words are no candidates.
+        wanted = {tag, b""}
+        if wanted.isdisjoint(map(_TAG, threads)):
+            return None
+        threads = [thread for thread in threads if thread.one_off_tag in wanted]
+    peers = [thread for thread in threads if thread.label == label]
     if going_on := [thread for thread in peers if _goes_on(outline, thread, text)]:
         return max(going_on, key=lambda t: (t.sent.count, t.sent.same_head(outline)))
     return _rewritten(peers, outline)
-
-
-def _possible(threads: list[Thread], outline: Outline, label: int) -> list[Thread]:
-    """Many one-off requests may come under one ID. Their last gist tells them apart cheaply."""
-    ours = outline.messages
-    if label or not ours or outline.is_text or outline.opening() < outline.count:
-        return [thread for thread in threads if thread.label == label]
-    length, mark = len(ours), ours[_LAST_GIST]
-    return [
-        thread
-        for thread in threads
-        if (
-            len(theirs := thread.sent.messages) != length
-            or theirs[_LAST_GIST] == mark
-            or thread.past
-        )
-        and not thread.label
-    ]
 
 
 def _rewritten(peers: list[Thread], outline: Outline) -> Thread | None:
@@ -119,8 +107,9 @@ def _is_related(outline: Outline, thread: Thread, likeness: _Likeness) -> bool:
         return True
     if not theirs.same_head(outline):
         return False
-    if outline.is_text or outline.opening() < outline.count or outline.count > thread.first_count:
-        shrunk = theirs.opening() < theirs.count and outline.size < theirs.size
+    opening = min(thread.first_count, theirs.opening(), outline.opening())
+    if outline.is_text or outline.count > opening:
+        shrunk = theirs.has_reply and outline.size < theirs.size
         return likeness.equal > likeness.different or shrunk or _rewrites_opening(outline, thread)
     # A mere opening is more often a sibling of the thread than the thread begun anew.
     return likeness.equal == outline.count or clues.same_words(outline, theirs)
@@ -207,7 +196,11 @@ class Marks:
         likeness = _likeness(outline, known, thread)
         longer = outline.count > thread.sent.count and likeness.equal > likeness.different
         edited = likeness.own >= 2 and likeness.equal * 2 >= likeness.different
-        if not (self._is_next(outline, thread) or edited or (longer and likeness.replies)):
+        if not (
+            self._is_next(outline, thread)
+            or edited
+            or (longer and _is_answered(outline, thread, likeness))
+        ):
             return 0
         return max(0.1, likeness.equal - likeness.different + 0.5 * thread.sent.same_head(outline))
 
@@ -225,6 +218,17 @@ class Marks:
                     twin = thread.open_turns and thread.sent.size == outline.size
                     return None if twin else thread
         return None
+
+
+def _is_answered(outline: Outline, thread: Thread, likeness: _Likeness) -> bool:
+    """Whether it has the thread's own question, and not just examples that strangers have too."""
+    if likeness.own or not likeness.replies:
+        return bool(likeness.replies)
+    sent = thread.sent
+    asked = sent.kinds().rfind(Kind.REPLY) + 1
+    if not 0 < asked < sent.count:
+        return False
+    return gist.words(sent.part(asked).gist) == gist.words(outline.part(asked).gist)
 
 
 def _is_reply(outline: Outline, index: int) -> bool:

@@ -111,7 +111,7 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def is_text(self) -> bool:
-        return bool(self.messages) and kind_at(self.messages, 0) == Kind.TEXT
+        return bool(self.messages) and self.messages[RECORD - 1] >> 4 == Kind.TEXT
 
     def same_head(self, other: "Outline") -> bool:
         return (
@@ -127,10 +127,18 @@ class Outline(Struct, frozen=True, array_like=True, gc=False):
         """One byte for each message."""
         return self.messages[RECORD - 1 :: RECORD].translate(_KIND_OF_LAST_BYTE)
 
+    @property
+    def has_reply(self) -> bool:
+        return Kind.REPLY in self.messages[RECORD - 1 :: RECORD].translate(_KIND_OF_LAST_BYTE)
+
     def opening(self) -> int:
         """How many messages come before the model's first reply."""
         first = self.kinds().find(Kind.REPLY)
-        return self.count if first < 0 else first
+        return len(self.messages) // RECORD if first < 0 else first
+
+    def one_off_tag(self) -> bytes:
+        """Two bytes of the gist of a lone message's first line. Empty for any other prompt."""
+        return self.messages[8:10] if len(self.messages) == RECORD else b""
 
     def is_one_turn_past(self, count: int) -> bool:
         """Whether the model has spoken at most once after the first `count` messages."""

@@ -44,6 +44,7 @@ class Thread:
     past: Past | None = None
     clues: tuple[int, ...] = ()
     weight: int = 0
+    one_off_tag: bytes = b""
 
     @property
     def is_aside(self) -> bool:
@@ -111,7 +112,7 @@ class Sessions:
             if len(threads) > MAX_THREADS:
                 # One-off requests go before conversations.
                 oldest = threads[0]
-                if oldest.sent.count != oldest.first_count:
+                if not oldest.one_off_tag and oldest.sent.count != oldest.first_count:
                     oldest = next(
                         (t for t in threads[:-8] if t.sent.count == t.first_count), oldest
                     )
@@ -127,9 +128,12 @@ class Sessions:
         else:
             self._once[key] = session
         sent, aside = thread.sent, thread.past and thread.past.main
+        thread.one_off_tag = b"" if thread.past else sent.one_off_tag()
         records = len(sent.messages) + len(sent.system) + len(sent.tools)
         self._weigh(thread, _BYTES_PER_THREAD + records + (len(aside.messages) if aside else 0))
-        while (len(self) > self.most or self._bytes > self.most_bytes) and len(self) > 1:
+        while self._bytes > self.most_bytes or len(self._once) + len(self._regular) > self.most:
+            if len(self) == 1:
+                break
             crowded = len(self._once) > max(1, len(self) // 4) or not self._regular
             self.drop(next(iter(self._once if crowded else self._regular)))
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from router.core.ledger import Usage
-from router.core.outline import PIECE, Outline, digest, text_record
+from router.core.outline import PIECE, RECORD, Kind, Outline, digest, text_record
 from router.dialects import parts
 from router.errors import Refusal
 
@@ -17,7 +17,6 @@ MAX_VALUES = 1_000_000
 
 ABSENT = Raw()
 _MAX_TOKENS = 1 << 40
-_NO_PARTS = (b"", 0, b"")
 
 
 class Body(Struct, gc=False):
@@ -139,20 +138,22 @@ def conversation(
         messages = [Raw(msgspec.json.encode(messages))]
     if messages is None or len(messages) > MAX_MESSAGES:
         return None
-    tool_records, head_size, _ = parts.tools.one(tools) if tools else _NO_PARTS
-    system_records, system_size, _ = parts.system.one(system) if system else _NO_PARTS
+    tool_records, head_size = parts.tools.one(tools) if tools else (b"", 0)
+    system_records, system_size = parts.system.one(system) if system else (b"", 0)
     head_size += system_size
     if not messages:
         return Outline(settings, tool_records, system_records, b"", head_size, head_size)
-    records, sizes, pieces = zip(*parts.messages.many(messages), strict=True)
-    offset = 0
-    while offset < len(records) and pieces[offset]:
+    records, sizes = zip(*parts.messages.many(messages), strict=True)
+    offset, leading = 0, [system_records]
+    while offset < len(records) and records[offset][RECORD - 1] >> 4 == Kind.SYSTEM:
+        long = offset < parts.MOST_LONG_PARTS
+        pieces, size = (parts.leading if long else parts.messages).one(messages[offset])
+        leading.append(pieces)
+        head_size += size
         offset += 1
-    size = head_size + sum(sizes)
-    if offset:
-        system_records += b"".join(pieces[:offset])
-        head_size += sum(sizes[:offset])
-    joined = b"".join(records[offset:])
+    # Threads that have one system message then share the bytes of its records.
+    system_records = b"".join(leading if system_records else leading[1:])
+    joined, size = b"".join(records[offset:]), head_size + sum(sizes[offset:])
     return Outline(settings, tool_records, system_records, joined, head_size, size, offset)
 
 

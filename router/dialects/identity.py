@@ -56,16 +56,13 @@ def read_prompt(
         if outline is not None and isinstance(messages := dialect.messages(body), list):
             prompt.closeup = RawMessages(messages)
     for name, mark in SUMMARY_HEADERS.items():
-        if mark in headers.get(name, ""):
+        if name in headers and mark in headers[name]:
             prompt.summarises = True
     return prompt, body
 
 
 def _first(headers: Mapping[str, str], names: Sequence[str]) -> str | None:
-    for name in names:
-        if value := headers.get(name):
-            return value
-    return None
+    return next(filter(None, map(headers.get, names)), None)
 
 
 def _named_in(body: Body) -> str | None:

@@ -22,6 +22,7 @@ _REPLY_TYPES = ("reasoning", "function_call", "custom_tool_call")
 _ROLES = {
     "system": Kind.SYSTEM,
     "developer": Kind.SYSTEM,
+    "user": Kind.USER,
     "assistant": Kind.REPLY,
     "tool": Kind.RESULT,
     "function": Kind.RESULT,
@@ -31,14 +32,17 @@ _NESTED = ("content", "tool_calls", "output")
 _MEDIA = re.compile(rb'(?:;base64,|"data":")[A-Za-z0-9+/]{4096}[A-Za-z0-9+/]*')
 _MEDIA_SIZE = 4096
 """An image or sound counts as this many bytes of text, whatever its encoded size."""
+MOST_LONG_PARTS = 8
+"""Leading system messages, or blocks, that are cut into pieces and searched for dates."""
+_MOST_LISTED = 4096
 _FIRST_PIECE = 256
 _PIECES_OF_A_SIZE = 8
 
 decode = msgspec.json.Decoder(float_hook=float).decode
 _encode = msgspec.json.Encoder().encode
 
-Described = tuple[bytes, int, bytes]
-"""A part's record, its size, and for a system message the records that it has in the head."""
+Described = tuple[bytes, int]
+"""A part's records, and its size."""
 
 
 class Memo:
@@ -64,21 +68,21 @@ class Memo:
 
     def _learn(self, key: bytes, raw: msgspec.Raw) -> Described:
         described = self._old.get(key) or self._describe(decode(raw))
-        self._weight += 1 + (len(described[0]) + len(described[2])) // 256
+        self._weight += 1 + len(described[0]) // 256
         if self._weight > _REMEMBERED:
             self._old, self._young, self._weight = self._young, {}, 0
         self._young[key] = described
         return described
 
 
-def _described(encoded: bytes, kind: Kind, part_gist: int, pieces: bytes = b"") -> Described:
+def _described(encoded: bytes, kind: Kind, part_gist: int) -> Described:
     size = len(encoded)
-    if size > _MEDIA_SIZE and not pieces:
+    if size > _MEDIA_SIZE:
         size -= sum(m.end() - m.start() - _MEDIA_SIZE for m in _MEDIA.finditer(encoded))
-    return record(digest(encoded), size, kind, part_gist), size, pieces
+    return record(digest(encoded), size, kind, part_gist), size
 
 
-def _pieces(encoded: bytes, text: str) -> bytes:
+def _pieces(encoded: bytes, text: str) -> Described:
     """A system prompt is long, so it is cut up to place a change in it. The last has the gist."""
     records: list[bytes] = []
     start = 0
@@ -87,7 +91,7 @@ def _pieces(encoded: bytes, text: str) -> bytes:
         start += len(piece)
         piece_gist = gists.of_system(text) if start == len(encoded) else 0
         records.append(record(digest(piece), len(piece), Kind.SYSTEM, piece_gist))
-    return b"".join(records)
+    return b"".join(records), len(encoded)
 
 
 def _plain(blocks: list[Any]) -> Any:
@@ -136,35 +140,54 @@ def message_digest(message: Any) -> int:
 
 
 def _message(message: Any) -> Described:
+    match message:
+        case {"role": "user" | "assistant" as role, "content": str(text)} if len(message) == 2:
+            if "<" not in text:  # The commonest message needs none of what follows.
+                encoded = _encode({"content": text, "role": role})
+                return _described(encoded, _ROLES[role], gist.of_message(text.strip()))
     fields = normal_message(message)
-    kind, encoded = _kind(fields), _encode(fields)
-    pieces = b""
-    if kind == Kind.SYSTEM:
-        pieces = _pieces(encoded, "\0".join((fields["role"], *gists.texts_of(fields)[0])))
-    return _described(encoded, kind, gists.of_message(fields, kind == Kind.REPLY), pieces)
+    kind = _kind(fields)
+    return _described(_encode(fields), kind, gists.of_message(fields, kind == Kind.REPLY))
+
+
+def _leading(message: Any) -> Described:
+    fields = normal_message(message)
+    return _pieces(_encode(fields), "\0".join((fields["role"], *gists.texts_of(fields)[0])))
+
+
+def _joined(described: list[Described]) -> Described:
+    return b"".join(part for part, _ in described), sum(size for _, size in described)
+
+
+def _listed(value: Any, most: int) -> list[Any]:
+    """Any items past `most` count as one, which bounds the work and the records."""
+    items = value if isinstance(value, list) else [value] if value else []
+    return items if len(items) <= most else [*items[: most - 1], items[most - 1 :]]
 
 
 def _tools(tools: Any) -> Described:
-    records, size = [], 0
-    for tool in tools if isinstance(tools, list) else [] if tools is None else [tools]:
+    described = []
+    for tool in _listed(tools, _MOST_LISTED):
         if isinstance(tool, dict):
             tool.pop("cache_control", None)
-        described = _described(_encode(tool), Kind.TOOL, gist.of_tool(gists.tool_name(tool)))
-        records.append(described[0])
-        size += described[1]
-    return b"".join(records), size, b""
+        described.append(_described(_encode(tool), Kind.TOOL, gist.of_tool(gists.tool_name(tool))))
+    return _joined(described)
 
 
 def _system(system: Any) -> Described:
-    blocks = [_plain([block]) for block in system] if isinstance(system, list) else [system]
-    records, size = [], 0
-    for block in filter(None, blocks):
+    described = []
+    for listed in _listed(system, MOST_LONG_PARTS):
+        block = (
+            listed
+            if isinstance(listed, str)
+            else _plain(listed if type(listed) is list else [listed])
+        )
         encoded = _encode(block)
-        records.append(_pieces(encoded, block if isinstance(block, str) else encoded.decode()))
-        size += len(encoded)
-    return b"".join(records), size, b""
+        described.append(_pieces(encoded, block if isinstance(block, str) else encoded.decode()))
+    return _joined(described)
 
 
+leading = Memo(_leading)
 messages = Memo(_message)
 tools = Memo(_tools)
 system = Memo(_system)

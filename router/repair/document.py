@@ -66,7 +66,7 @@ class Document(NamedTuple):
         for index, message in changed.items():
             place = slice(index * RECORD, (index + 1) * RECORD)
             messages[index] = message
-            records[place], new_size, _ = parts.messages.one(message)
+            records[place], new_size = parts.messages.one(message)
             size += new_size - size_of(own.messages[place])
         return Document(tools, system, messages, replace(head, messages=bytes(records), size=size))
 

@@ -17,7 +17,7 @@ from router.repair.diff import diff
 from router.repair.repairer import Repaired, Repairer, Request
 from router.repair.settings import RepairSettings
 from router.why.entries import Entry, Unreadable
-from router.why.excerpt import excerpt
+from router.why.excerpt import excerpt, printable
 from router.why.hindsight import Hindsight
 from router.why.rows import Repair, Row
 
@@ -92,6 +92,8 @@ class Examiner:
             found = remedy(verdict.cause, verdict.detail, client)
             row.what, row.remedy, row.repair_rule, row.setting = found
             row.diff = excerpt(last.body, entry.body, verdict) if last else []
+            if verdict.detail == "model":
+                row.diff = [f"+ model: {printable(row.model)}"]
         repaired = self._repair(entry, (prompt, fields), thread)
         shown = repaired.outline if repaired else outline
         if repaired or (last and last.shown != last.sent and verdict.kind != "side"):

@@ -30,7 +30,7 @@ class Hindsight:
 
     def add(self, row: Row, thread: Thread, outline: Outline, closeup: Closeup | None) -> list[Row]:
         held = _Held(row, thread)
-        lone = not outline.tools and outline.opening() == outline.count
+        lone = not outline.tools and not outline.has_reply
         if not lone:
             self._settle(row, thread, outline)
         if closeup and outline.messages and row.verdict in ("first", "append"):

@@ -38,14 +38,19 @@ def summarise(totals: Totals, repairing: bool, bytes_per_token: float) -> Iterat
     counts, breaks = totals.verdicts, totals.breaks.total()
     kinds = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("first", "append", "break", "side"))
     yield f"{counts.total():,} request{'s' * (counts.total() != 1)}: {kinds}."
+    sent, computed = totals.prompt_tokens, totals.computed_tokens
+    yield (
+        f"They send {sent:,} tokens, at {bytes_per_token:g} bytes each by estimate."
+        f" A warm cache leaves {computed:,} to compute."
+    )
     if not breaks:
         yield "No request broke the cache."
         return
     lost, turns = totals.lost.total(), counts.total() - counts["side"]
-    share = lost / max(1, totals.computed_tokens)
+    shares = lost / max(1, sent), lost / max(1, computed)
     yield (
         f"{breaks / turns * 100:.1f} breaks per 100 turns lost {lost:,} tokens:"
-        f" {lost / max(1, totals.prompt_tokens):.1%} of those sent, {share:.0%} of those computed."
+        f" {shares[0]:.1%} of those sent, {shares[1]:.0%} of those computed."
     )
     yield ""
     yield f"{'cause':<12}{'breaks':>8}{'tokens lost':>14}" + f"{'after repair':>15}" * repairing
@@ -53,5 +58,3 @@ def summarise(totals: Totals, repairing: bool, bytes_per_token: float) -> Iterat
     for cause in causes + [RESET] * (RESET in totals.left):
         line = f"{cause:<12}{totals.breaks[cause]:>8,}{totals.lost[cause]:>14,}"
         yield line + f"{totals.left[cause]:>15,}" * repairing
-    yield ""
-    yield f"Tokens are estimates, at {bytes_per_token:g} bytes each."
