@@ -36,6 +36,7 @@ def report(
     """
     if as_json and kind not in (None, "json"):
         raise click.UsageError(f"give either --json or --format {kind}")
+    output = None if output == Path("-") else output
     ending = output.suffix.lower().removeprefix(".") if output else ""
     kind = "json" if as_json else kind or {"htm": "html"}.get(ending, ending)
     query = urlencode({k: v for k, v in only.items() if v is not None}, errors="replace")

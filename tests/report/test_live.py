@@ -57,7 +57,8 @@ async def test_real_clients_are_charged_their_own_breaks_and_the_engine_none(rig
         lines = [json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()]
         for line in lines:
             headers = line["headers"] | {"x-file": file.name}
-            await cluster.send(line["body"].encode(), line["path"], headers=headers)
+            body = json.loads(line["body"]) | {"max_completion_tokens": 1}
+            await cluster.send(body, line["path"], headers=headers)
         expected[file.name] = Counter(filter(None, (line["expect"]["cause"] for line in lines)))
     report = await report_of(cluster)
     charged = {r["name"]: {c["cause"]: c["breaks"] for c in r["causes"]} for r in report["tenants"]}
