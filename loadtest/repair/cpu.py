@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 import click
@@ -38,13 +39,19 @@ def _tool_use(number: int, said: str, result: str) -> tuple[bytes, bytes]:
     )
 
 
-def _turns(habit: str, rng: random.Random) -> Iterator[bytes]:
+@cache
+def _passage(number: int, size: int) -> str:
+    return prose(random.Random(number), size)
+
+
+def _turns(habit: str, name: str) -> Iterator[bytes]:
     """About 400 KB in 160 messages, growing by two short ones a turn."""
     rules, line = HABITS[habit]
+    rng = random.Random(name)
     instructions = "\n".join(prose(rng, 80) for _ in range(120))
     history = [message("user", prose(rng, 400))]
     for number in range(_PAIRS):
-        history += _tool_use(number, prose(rng, 400), prose(rng, 4300))
+        history += _tool_use(number, prose(rng, 400), name + _passage(number, 4300))
     for turn in range(_TURNS):
         yield body([message("system", f"{line(turn)}\n{instructions}"), *history])
         history += _tool_use(_PAIRS + turn, prose(rng, 80), prose(rng, 80))
@@ -56,7 +63,7 @@ async def _round(gateway: Program, habit: str, seed: int, rules: str) -> float:
     """Microseconds per turn. Each reply must show that `rules` were applied."""
 
     async def session(name: str) -> None:
-        for turn, data in enumerate(_turns(habit, random.Random(name))):
+        for turn, data in enumerate(_turns(habit, name)):
             url, headers = gateway.url + "/v1/chat/completions", {"x-session-id": name}
             async with http.post(url, data=data, headers=headers) as reply:
                 await reply.read()
