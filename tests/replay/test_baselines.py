@@ -1,0 +1,105 @@
+"""Each rule at the thresholds that its router has."""
+
+from itertools import count
+
+import pytest
+
+from loadtest.replay.baselines import BASELINES, Ask
+from router.core.node import EngineLoad
+from tests.replay.samples import PROFILE
+
+NODES = ["a", "b", "c"]
+_segments = count(100)
+
+
+def ask(known=0, new=1000, session=None, pooled=0):
+    """`known` tokens are those that `warm` put on node a."""
+    runs = ((1, known),) * bool(known) + ((next(_segments), new),)
+    return Ask(runs, known + new, session, 1, pooled)
+
+
+class Rule:
+    def __init__(self, name):
+        self.metrics = dict.fromkeys(NODES, EngineLoad(capacity_tokens=10**6))
+        self.rule = BASELINES[name](PROFILE, self.metrics.__getitem__)
+        self.rule.set_members(NODES)
+        for node in NODES:
+            self.rule.started(node)
+        warm = ask(10_000)
+        self.rule.finished(warm, self.rule.choose(warm, ["a"], 0))
+
+    def load(self, node, requests, tokens=1):
+        for _ in range(requests):
+            self.rule.choose(ask(new=tokens), [node], 0)
+        return self
+
+    def pick(self, asked, now=1, nodes=NODES):
+        node = self.rule.choose(asked, nodes, now)
+        self.rule.finished(asked, node)
+        return node
+
+
+@pytest.mark.parametrize(
+    ("name", "requests", "tokens", "known", "new", "stays"),
+    [
+        ("least-load", 1, 1, 10_000, 1, False),
+        ("cache-aware", 64, 1, 3100, 6900, True),
+        ("cache-aware", 65, 1, 3100, 6900, False),
+        ("cache-aware", 1, 1, 2900, 7100, False),
+        ("sticky-until-saturated", 1, 18_000, 8100, 1900, True),
+        ("sticky-until-saturated", 1, 18_100, 8100, 1900, False),
+        ("sticky-until-saturated", 1, 9000, 7900, 2100, False),
+        ("block-cost", 1, 4900, 10_000, 100, True),
+        ("block-cost", 1, 5100, 10_000, 100, False),
+        ("lmetric", 1, 4900, 10_000, 100, True),
+        ("lmetric", 1, 5000, 10_000, 100, False),
+        ("mean-plus-deviation", 0, 1, 10_000, 100, True),
+        ("mean-plus-deviation", 2, 1, 10_000, 100, False),
+        ("pool-aware", 1, 9900, 10_000, 100, True),
+        ("pool-aware", 1, 10_100, 10_000, 100, False),
+    ],
+)
+def test_when_a_rule_leaves_a_warm_node(name, requests, tokens, known, new, stays):
+    assert (Rule(name).load("a", requests, tokens).pick(ask(known, new)) == "a") == stays
+
+
+def test_round_robin():
+    rule = Rule("round-robin")
+    assert [rule.pick(ask()) for _ in range(4)] == ["b", "c", "a", "b"]
+
+
+def test_the_ring_ignores_load_and_gives_a_dead_owners_keys_to_the_first_node():
+    rule = Rule("ring")
+    owners = {name: rule.pick(ask(session=name)) for name in map(str, range(30))}
+    rule.load("c", 100)
+    for name, owner in owners.items():
+        assert rule.pick(ask(session=name)) == owner
+        assert rule.pick(ask(session=name), nodes=["b", "c"]) == ("c" if owner == "c" else "b")
+
+
+def test_the_table_counts_live_sessions():
+    rule = Rule("sticky-table")
+    homes = [rule.pick(ask(session=name)) for name in "xy"]
+    assert sorted(homes) == ["b", "c"]
+    assert rule.load(homes[0], 50).pick(ask(session="x")) == homes[0]
+
+
+def test_the_bounded_ring_walks_on_from_a_loaded_owner():
+    rule = Rule("bounded-ring")
+    owner = rule.pick(ask())
+    assert rule.pick(ask()) == owner != rule.load(owner, 1).pick(ask())
+
+
+@pytest.mark.parametrize(("kv_usage", "stays"), [(0.4, True), (0.6, False)])
+def test_the_scorers_weigh_three_two_two(kv_usage, stays):
+    rule = Rule("weighted-scorers")
+    rule.metrics["a"] = EngineLoad(waiting=1, kv_usage=kv_usage)
+    assert (rule.pick(ask(10_000, 1)) == "a") == stays
+
+
+def test_block_cost_forgets_after_two_minutes():
+    assert Rule("block-cost").load("a", 1).pick(ask(10_000), now=121) != "a"
+
+
+def test_the_pool_makes_a_move_cheap():
+    assert Rule("pool-aware").load("a", 1, 1100).pick(ask(10_000, pooled=10_000)) != "a"

@@ -1,0 +1,143 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from kvhome.cli import kvhome
+from loadtest import traces
+from loadtest.replay import profile
+from loadtest.replay.simulation import POLICIES
+from loadtest.tune import Goal, Judgement, Search, Trial, halves
+from router import config
+from tests.replay.samples import chat, weka, weka_request
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trace").mkdir()
+    for number in range(8):
+        sizes = range(300 + 100 * number, 400 + 100 * number, 20)
+        turns = (weka_request(9 * n, list(range(size))) for n, size in enumerate(sizes))
+        (tmp_path / "trace" / f"{number}.json").write_text(weka(str(number), *turns))
+    return tmp_path
+
+
+def run(line):
+    command = [sys.executable, "-m", "kvhome", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_replay_runs_every_policy():
+    report = json.loads(run("replay trace --json --scenario rolling-restart --seeds 2").stdout)
+    assert list(report["policies"]) == list(POLICIES)
+    ours, blind = report["policies"]["kvhome"], report["policies"]["round-robin"]
+    assert 0 < ours["ttft_mean"] <= ours["ttft_p99"]
+    assert ours["retention"] > blind["retention"] and ours["hit_rate"] > 0.7
+
+
+def test_replay_prints_a_table_and_draws(folder):
+    out = run("replay --policy Round_Robin kvhome --max-prompt 60000 trace --plot p.svg").stdout
+    assert "2 sessions were left out" in out
+    assert "below the best other, round-robin" in out
+    assert "round-robin" in (folder / "p.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("replay nowhere", "cannot read nowhere"),
+        ("replay trace --policy best", "'best' is none of kvhome, round-robin"),
+        ("replay trace trace", "give one trace"),
+        ("replay trace --load nan", "not a finite number"),
+        ("replay trace --max-prompt 5", "raise --max-prompt"),
+        ("replay trace --profile big", "none of glm, qwen"),
+        ("replay trace --scenario calm", "'calm' is no file"),
+        ("replay trace --set weights.wiat=1", "weights.wait"),
+        ("replay trace --set weights.wait=-1", "weights.wait"),
+        ("replay trace --set bounded-ring.load_factor=0", "at least 1"),
+        ("replay trace --config nowhere.toml", "nowhere.toml"),
+        ("replay trace --plot p.txt", ".png"),
+        ("tune trace --policy ring", "nothing to tune"),
+        ("tune trace --out nowhere/w.toml", "cannot write"),
+        ("tune trace --out trace/0.json", "holds more than weights"),
+        ("tune trace/0.json", "too little to tune on"),
+    ],
+)
+def test_bad_input_is_named(line, message):
+    result = CliRunner().invoke(kvhome, line.split())
+    assert isinstance(result.exception, SystemExit) and result.exit_code
+    assert message in result.output
+
+
+def test_tune_writes_weights_that_the_gateway_loads(folder):
+    done = run("tune trace --trials 10 --nodes 2 --session-every 1 --seeds 3 --json")
+    report = json.loads(done.stdout)
+    assert report["trials"] == 10 and len(report["held_out"]["after"]) == 3
+    assert report["tuning"]["after"]["ttft_mean"] <= report["tuning"]["before"]["ttft_mean"]
+    weights = config.load(folder / "kvhome-weights.toml", {}, {}).weights
+    assert {name: getattr(weights, name) for name in report["best"]} == report["best"]
+    assert (folder / "kvhome-weights.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tune_mends_a_bad_setting_of_a_baseline():
+    line = "tune trace --policy bounded-ring --set bounded-ring.load_factor=1 --trials 12 --json"
+    report = json.loads(run(f"{line} --no-pool --nodes 3 --session-every 2").stdout)
+    assert report["held_out"]["gain"] > 0.1
+
+
+def test_ctrl_c_keeps_the_best_so_far(folder):
+    command = [sys.executable, "-m", "kvhome", "tune", "trace", "--trials", "99999", "--jobs", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as tune:
+        try:
+            parent = psutil.Process(tune.pid)
+            while sum(child.cpu_times().user for child in parent.children(recursive=True)) < 0.6:
+                assert tune.poll() is None
+                time.sleep(0.05)
+        finally:
+            os.killpg(tune.pid, signal.SIGINT)
+        assert b"Interrupted" in tune.communicate()[0]
+    assert tune.returncode == 130
+    assert "[weights]" in (folder / "kvhome-weights.toml").read_text()
+
+
+def test_the_halves_share_no_session_and_keep_the_load():
+    trace = traces.generate(10)
+    parts = halves(trace, 0)
+    one, other = ({each.name.split("+")[0] for each in part.sessions} for part in parts)
+    assert not one & other
+    assert [len(part.sessions) for part in parts] == [10, 10]
+    clocked = traces.Trace("test", 1, [chat(n, 10, 20, start_s=n * n) for n in range(4)])
+    assert [[s.start_s for s in part.sessions] for part in halves(clocked, 0)] == [[0, 1], [0, 5]]
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict"),
+    [([0.9, 1.9, 2.88], "better"), ([0.7, 2.1, 2.9], "noise"), ([1.1, 2.1, 3.12], "worse")],
+)
+def test_a_gain_is_judged_against_the_spread_of_paired_runs(after, verdict):
+    runs = ([{"x": value} for value in values] for values in ([1, 2, 3], after))
+    assert Judgement("x", *runs).verdict == verdict
+
+
+def test_the_retention_floor_comes_before_the_objective():
+    figures = (1, 0.9), (3, 0.99), (2, 0.96)
+    trials = [Trial({"n": x}, {"x": x, "retention": kept}) for x, kept in figures]
+    assert Search(None, "", {}, {}, Goal("x", 0.95), trials).best.knobs == {"n": 2}
+
+
+def test_a_profile_is_the_median_node(folder):
+    nodes = [profile.NodeFigures(rate, capacity_tokens=500) for rate in (10, 20, 90, None)]
+    fitted, missing = profile.fit(nodes, profile.load("qwen"))
+    assert (fitted.prefill_tokens_per_s, fitted.capacity_tokens) == (20, 500)
+    assert missing == ["load_tokens_per_s", "decode_s_per_token"]
+    (folder / "p.toml").write_text(fitted.toml())
+    assert profile.load("p.toml") == fitted

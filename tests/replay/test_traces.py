@@ -1,0 +1,159 @@
+import gzip
+import shutil
+from itertools import count, takewhile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from loadtest import traces
+from loadtest.replay import profile
+from loadtest.replay.setting import UNBOUNDED, Setting, plan
+from loadtest.replay.simulation import simulate
+from loadtest.traces import InputError, Request, files
+from loadtest.traces.model import shared_tokens
+from loadtest.traces.tree import PrefixTree
+from router.core.ledger import Usage
+from router.trace_format import trace_line
+from tests.core.bench import Bench, prompt
+from tests.needs import shared
+from tests.replay.samples import mooncake, weka, weka_request
+
+
+def read(tmp_path, text):
+    path = tmp_path / "trace.json"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return traces.read(path)
+
+
+def unbounded(trace):
+    costs = structs.replace(profile.load("glm"), capacity_tokens=UNBOUNDED)
+    return simulate(plan(trace, Setting(nodes=1, pool=0, profile=costs))).ledger
+
+
+@pytest.mark.parametrize(
+    ("path", "sessions", "prompt_tokens", "cached"),
+    [
+        ("weka/traces.tar.xz", 360, 3_080_087_222, 0.9643),
+        ("mooncake", 7373, 144_793_823, 0.3736),
+    ],
+)
+def test_one_unbounded_node_gives_the_ideal_hit_rate(path, sessions, prompt_tokens, cached):
+    trace = traces.read(shared(f"traces/{path}"))
+    ledger = unbounded(trace)
+    assert (len(trace.sessions), ledger.prompt_tokens) == (sessions, prompt_tokens)
+    assert round(ledger.hit_rate, 4) == cached
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=1, max_size=12))
+def test_runs_share_exactly_what_the_blocks_share(prompts):
+    tree = PrefixTree(count())
+    requests = [Request(4 * len(ids), 0) for ids in prompts]
+    for request, ids in zip(requests, prompts, strict=True):
+        tree.add_blocks(request, ids, 4)
+    tree.finish()
+    for one, ids in zip(requests, prompts, strict=True):
+        for other, other_ids in zip(requests, prompts, strict=True):
+            equal = takewhile(lambda pair: pair[0] == pair[1], zip(ids, other_ids, strict=False))
+            assert shared_tokens(one.runs, other.runs) == 4 * len(list(equal))
+
+
+def test_weka_ids_are_local_and_think_time_is_derived(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(weka(name))
+    trace = traces.read(tmp_path)
+    assert [r.delay_s for r in trace.sessions[0].requests] == [0, 7]
+    assert unbounded(trace).tokens.cached == 2 * 128
+
+
+def test_a_sub_agents_time_marks_its_end(tmp_path):
+    inner = [weka_request(0, [7], api_time=1), weka_request(4, [7, 8], api_time=2)]
+    agent = {"type": "subagent", "t": 20, "duration_ms": 6000, "requests": inner}
+    text = weka("a", weka_request(0, [1], api_time=12), agent, weka_request(21, [1, 2]))
+    requests = read(tmp_path, text).sessions[0].requests
+    assert [(r.after, r.delay_s, r.previous) for r in requests] == [
+        ((), 0, None),
+        ((0,), 2, None),
+        ((1,), 3, 1),
+        ((0, 2), 1, 0),
+    ]
+
+
+def test_mooncake_sessions_are_inferred_past_the_first_block(tmp_path):
+    lines = (0, 1100, 9, [0, 1, 2]), (2000, 600, 9, [0, 3]), (5000, 1600, 9, [0, 1, 4, 5])
+    first, second = read(tmp_path, mooncake(*lines)).sessions
+    assert [(r.previous, r.not_before_s) for r in first.requests] == [(None, 0), (0, 5)]
+    assert (second.start_s, second.named) == (2, False)
+
+
+def recording():
+    bench, lines = Bench(), []
+    for at, sent in [
+        (100, prompt("a", 400, head=1000)),
+        (101, prompt("b", 300, head=1000)),
+        (107, prompt("a", 400, 20, 80, head=1000)),
+    ]:
+        turn = bench.start(sent)
+        bench.finish(turn)
+        lines.append(trace_line(turn, Usage(sent.outline.size // 4, 0, 20), at, 2))
+    return b"".join(lines)
+
+
+def test_a_recording_keeps_its_sharing_and_its_pauses(tmp_path):
+    trace = read(tmp_path, recording())
+    assert [[r.delay_s for r in session.requests] for session in trace.sessions] == [[0, 5], [0]]
+    assert unbounded(trace).tokens.cached == 1000 + 1400
+
+
+def test_a_recording_may_end_in_mid_line(tmp_path):
+    trace = read(tmp_path, recording()[:-30])
+    assert trace.request_count == 2
+    assert "line 3 is unfinished" in trace.notes[0]
+
+
+@pytest.mark.parametrize("packing", ["zip", "gztar", "xztar", "gz", "windows"])
+def test_every_packing_reads_alike(tmp_path, packing):
+    folder = tmp_path / "plain"
+    folder.mkdir()
+    (folder / "a.json").write_text(text := weka("a"))
+    (folder / "._a.json").write_bytes(b"\0")
+    packed = tmp_path / ("a.json.gz" if packing == "gz" else "A.JSON")
+    if packing == "gz":
+        packed.write_bytes(gzip.compress(text.encode()))
+    elif packing == "windows":
+        packed.write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
+    else:
+        packed = tmp_path / shutil.make_archive(str(tmp_path / "packed"), packing, folder)
+    assert traces.read(packed) == traces.read(folder)
+
+
+GOOD = mooncake((0, 600, 1, [0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n", "is empty"),
+        ('{"requests": []}', "is empty"),
+        ("a,b\n1,2\n", "line 1: not a WEKA, Mooncake or kvhome trace"),
+        (GOOD + "\n" + GOOD[:-9] + "\n", "line 3"),
+        (GOOD + mooncake((1, -5, 1, [])), "line 2: .*input_length"),
+        (GOOD + mooncake((1, 9000, 1, [0])), "line 2: 1 hash_ids do not fit 9000 tokens"),
+        (weka("a", {"t": 0}), "line 5: a request needs `in`"),
+        (weka("a").replace('"t": 10', '"t": ten'), "line 17"),
+        ('{"requests": [' + "[" * 100_000, "line 1"),
+        ('{"kvhome_trace": 99}\n', "version 99"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_fault_is_named_by_file_and_line(tmp_path, text, message):
+    with pytest.raises(InputError, match=f"trace.json.*{message}"):
+        read(tmp_path, text)
+
+
+def test_unpacking_stops_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 20)
+    (path := tmp_path / "big.json.gz").write_bytes(gzip.compress(b" " * (2 << 20)))
+    with pytest.raises(InputError, match="unpacks to over 1 MiB"):
+        traces.read(path)
