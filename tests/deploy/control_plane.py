@@ -8,7 +8,9 @@ import subprocess
 
 import aiohttp
 import trustme
+from yarl import URL
 
+from router.discovery.kube_api import Api
 from tests.deploy.network import BRIDGE
 from tests.gateway.rig import until
 from tests.needs import program
@@ -103,6 +105,11 @@ class ControlPlane:
         where = f"/namespaces/{namespace}" if namespace else ""
         path = f"/{'apis' if '/' in version else 'api'}/{version}{where}/{plural}"
         return await self.call("POST", f"{path}?fieldValidation=Strict{query}", document)
+
+    def api(self):
+        """Discovery's own client, as the administrator."""
+        (self._folder / "token").write_text(_TOKEN)
+        return Api(URL(_URL), self._folder, watch_s=30)
 
     def helm(self, *words):
         env = {"HOME": str(self._folder), "KUBECONFIG": str(self.kubeconfig), "PATH": os.defpath}

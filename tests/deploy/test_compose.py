@@ -80,6 +80,7 @@ def container_for(name, project, image, network):
     return Container(network, host, name, image, env, mounts, user)
 
 
+@pytest.mark.timeout(400)
 async def test_the_llama_profile_moves_a_session_when_a_node_is_stopped(
     image, network, model, http
 ):

@@ -6,6 +6,8 @@ import itertools
 import pytest
 import yaml
 
+from router.discovery.kube_api import Expired
+from router.discovery.kube_objects import Pod
 from tests.deploy.control_plane import ControlPlane
 from tests.deploy.kubelet import Kubelet
 from tests.deploy.talk import ADMIN_TOKEN, POOL_TOKEN, Deployed, recomputed_share
@@ -115,6 +117,8 @@ class Scene:
         await self.all_see(gateways, 2)
         await self.plane.start_api_server()
         await self.plane.start_controllers()
+        with pytest.raises(Expired):  # It has forgotten the changes from before its restart.
+            await anext(self.plane.api().changes("api/v1/pods", "", Pod, version="1"))
         await self.plane.call("PATCH", VLLM, {"spec": {"replicas": 3}})
         await self.all_see(gateways, 3)
 

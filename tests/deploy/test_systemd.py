@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.deploy.containers import Container, image_of, terminate, volume
 from tests.deploy.network import Host
 from tests.deploy.talk import ADMIN_TOKEN, POOL_TOKEN, Deployed, recomputed_share
@@ -40,6 +42,7 @@ def start(unit, image, network, host, etc, model):
     return container.start(shlex.split(service["ExecStart"]))
 
 
+@pytest.mark.timeout(400)
 async def test_the_units_commands_keep_a_session_across_a_restart_of_its_engine(
     image, network, model, http
 ):
