@@ -1,8 +1,9 @@
 """An index and its store as one thing: what the service does that needs both, or many steps."""
 
 import asyncio
+import contextlib
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -17,6 +18,14 @@ T = TypeVar("T")
 VERIFY_BLOBS = 50
 
 
+@contextlib.contextmanager
+def _as_index_down() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise IndexDown(f"SQLite: {error}") from error
+
+
 class Holdings:
     def __init__(self, index: Index, store: StoreKeeper) -> None:
         self.index = index
@@ -28,10 +37,14 @@ class Holdings:
 
     async def on_index(self, call: Callable[..., T], *args: Any) -> T:
         """Runs it on a thread: the event loop may be a gateway's."""
-        try:
+        with _as_index_down():
             return await asyncio.get_running_loop().run_in_executor(self._threads, call, *args)
-        except sqlite3.Error as error:
-            raise IndexDown(f"SQLite: {error}") from error
+
+    async def lookup(self, request: pb.LookupRequest) -> pb.LookupResponse:
+        if self.index.lookup_waits:
+            return await self.on_index(self.index.lookup, request)
+        with _as_index_down():
+            return self.index.lookup(request)
 
     async def granted(self, grant_id: str, *, writing: bool) -> list[pb.Blob]:
         return await self.on_index(lambda: self.index.granted(grant_id, writing=writing))

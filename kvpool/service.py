@@ -38,7 +38,7 @@ class Service:
         self._store_url = store_url
         self._authorization = authorization
         self._notice_garbage = notice_garbage
-        self.Lookup = self._rpc(ask(index.lookup))
+        self.Lookup = self._rpc(holdings.lookup)
         self.Lease = self._rpc(ask(index.lease))
         self.Reserve = self._rpc(ask(index.reserve), frees_bytes=True)
         self.Commit = self._rpc(holdings.commit, frees_bytes=True)

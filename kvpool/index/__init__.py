@@ -32,6 +32,8 @@ class Index(Protocol):
 
     threads: int
     """How many calls it takes at a time."""
+    lookup_waits: bool
+    """If not, a look-up is cheaper than a hop to a thread, and may run beside those calls."""
 
     def lookup(self, request: pb.LookupRequest) -> pb.LookupResponse: ...
 

@@ -12,7 +12,7 @@ from typing import Any
 from kvpool.errors import GrantGone, InvalidRequest
 from kvpool.index import MAX_GARBAGE, MAX_KEYS, PAGE
 from kvpool.index.grants import Grant, Grants
-from kvpool.index.tree import Entry, Tree
+from kvpool.index.tree import Entry, Finder, Tree
 from kvpool.v1 import pool_pb2 as pb
 
 
@@ -24,11 +24,13 @@ def _match(keys: int, entry: Entry | None) -> pb.Match:
 
 class EmbeddedIndex:
     threads = 1
+    lookup_waits = False
 
     def __init__(
         self, path: Path | str, budget_bytes: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._tree = Tree(path)
+        self._finder = Finder(path)
         self._budget = budget_bytes
         self._grants = Grants(clock)
         self._counts: Counter[str] = Counter()
@@ -39,7 +41,9 @@ class EmbeddedIndex:
             self._make_room(0, spared=set())
 
     def lookup(self, request: pb.LookupRequest) -> pb.LookupResponse:
-        return pb.LookupResponse(match=_match(*self._tree.longest(request.chain)))
+        with self._finder.db as db:
+            db.execute("BEGIN")  # So that all its queries see one state.
+            return pb.LookupResponse(match=_match(*self._finder.longest(request.chain)))
 
     def lease(self, request: pb.LeaseRequest) -> pb.LeaseResponse:
         chain, keys = request.chain, []
@@ -154,6 +158,7 @@ class EmbeddedIndex:
         return [name for name in names if name not in reserved and not self._tree.named(name)]
 
     def close(self) -> None:
+        self._finder.db.close()
         self._tree.db.close()
 
     @contextlib.contextmanager

@@ -58,6 +58,7 @@ _LENGTHS = [bytes([length]) for length in range(65)]
 
 class RedisIndex:
     threads = 8
+    lookup_waits = True
 
     def __init__(self, url: str, budget_bytes: int, store_id: str) -> None:
         """Raises PoolError for a malformed URL. Connects at the first call."""

@@ -65,9 +65,43 @@ class Totals(NamedTuple):
     keys: int
 
 
-class Tree:
+class Finder:
+    """Enough for a look-up. On a connection of its own, it never waits for a writer."""
+
     def __init__(self, path: Path | str) -> None:
         self.db = sqlite3.connect(path, check_same_thread=False)
+
+    def _value(self, sql: str, *args: object) -> Any:
+        row = self.db.execute(sql, args).fetchone()
+        return row[0] if row else None
+
+    def _entries(self, sql: str, *args: object) -> list[Entry]:
+        return [Entry(*row) for row in self.db.execute(sql, args)]
+
+    def _entry(self, where: str, *args: object) -> Entry | None:
+        return next(iter(self._entries(f"SELECT * FROM entries WHERE {where}", *args)), None)
+
+    def space(self, namespace: pb.Namespace) -> int | None:
+        space: int | None = self._value("SELECT id FROM spaces WHERE digest = ?", digest(namespace))
+        return space
+
+    def covering(self, space: int | None, key: bytes) -> Entry | None:
+        """The smallest entry that covers the key."""
+        smallest = "SELECT entry FROM keys WHERE space = ? AND key = ? ORDER BY size LIMIT 1"
+        return self._entry(f"id = ({smallest})", space, key)
+
+    def longest(self, chain: pb.Chain) -> tuple[int, Entry | None]:
+        """How many leading keys are stored, and the entry that covers the last of them."""
+        space, keys = self.space(chain.namespace), chain.keys
+        # What is stored is closed under prefixes, so bisection finds its end.
+        stored = "SELECT 1 FROM keys WHERE space = ? AND key = ? LIMIT 1"
+        count = bisect.bisect(keys, False, key=lambda key: not self._value(stored, space, key))
+        return count, self.covering(space, keys[count - 1]) if count else None
+
+
+class Tree(Finder):
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path)
         try:
             self._open(path)
         except BaseException:
@@ -86,20 +120,6 @@ class Tree:
         count, size = self.db.execute("SELECT count(*), sum(size) FROM entries").fetchone()
         self.totals = Totals(count, size or 0, self._value("SELECT count(*) FROM keys"))
 
-    def _value(self, sql: str, *args: object) -> Any:
-        row = self.db.execute(sql, args).fetchone()
-        return row[0] if row else None
-
-    def _entries(self, sql: str, *args: object) -> list[Entry]:
-        return [Entry(*row) for row in self.db.execute(sql, args)]
-
-    def _entry(self, where: str, *args: object) -> Entry | None:
-        return next(iter(self._entries(f"SELECT * FROM entries WHERE {where}", *args)), None)
-
-    def space(self, namespace: pb.Namespace) -> int | None:
-        space: int | None = self._value("SELECT id FROM spaces WHERE digest = ?", digest(namespace))
-        return space
-
     def add_space(self, namespace: pb.Namespace) -> int:
         row = (namespace.engine, namespace.tenant, namespace.adapter, namespace.model)
         sql = "INSERT OR IGNORE INTO spaces VALUES (NULL, ?, ?, ?, ?, ?, 0, 0)"
@@ -111,18 +131,6 @@ class Tree:
 
     def named(self, name: str) -> Entry | None:
         return self._entry("name = ?", name)
-
-    def covering(self, space: int | None, key: bytes) -> Entry | None:
-        """The smallest entry that covers the key."""
-        smallest = "SELECT entry FROM keys WHERE space = ? AND key = ? ORDER BY size LIMIT 1"
-        return self._entry(f"id = ({smallest})", space, key)
-
-    def longest(self, chain: pb.Chain) -> tuple[int, Entry | None]:
-        """How many leading keys are stored, and the entry that covers the last of them."""
-        space, keys = self.space(chain.namespace), chain.keys
-        # What is stored is closed under prefixes, so bisection finds its end.
-        count = bisect.bisect(keys, False, key=lambda key: self.covering(space, key) is None)
-        return count, self.covering(space, keys[count - 1]) if count else None
 
     def path(self, entry: Entry, past_depth: int) -> list[Entry]:
         """The entries that lead to this one and end past a depth, head first."""

@@ -39,8 +39,8 @@ _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "transfer-e
 _REQUEST_ONLY = {"host", "content-length", "content-encoding", "expect"}
 
 
-class _Preload(msgspec.Struct):
-    tag: str
+class _Wanted(msgspec.Struct):
+    tag: str = ""
     cache_salt: str | None = None
 
 
@@ -134,19 +134,14 @@ class Agent:
         return web.json_response({"status": "ok", "kvhome": about})
 
     async def _flush(self, request: web.Request) -> web.StreamResponse:
-        _refuse_pages(request)
-        saved, failed = await (await self._watch.current()).usher.flush()
+        tag = (await _read_wanted(request)).tag
+        saved, failed = await (await self._watch.current()).usher.flush(tag)
         return web.json_response({"saved": saved, "failed": failed})
 
     async def _preload(self, request: web.Request) -> web.StreamResponse:
-        _refuse_pages(request)
-        body = await request.clone(client_max_size=1024).read()
-        try:
-            asked = msgspec.json.decode(body, type=_Preload)
-        except (ValueError, RecursionError) as error:
-            raise web.HTTPBadRequest(text=f"the body must name a tag: {error}") from error
-        if not _TAG.fullmatch(asked.tag):
-            raise web.HTTPBadRequest(text="a tag is 1 to 64 lower-case hex digits")
+        asked = await _read_wanted(request)
+        if not asked.tag:
+            raise web.HTTPBadRequest(text="the body must name a tag")
         wanted = Prompt(Seating.PINNED, Scope(asked.cache_salt or ""), asked.tag)
         tokens = await (await self._watch.current()).usher.preload(wanted)
         return web.json_response({"loaded_tokens": tokens})
@@ -200,9 +195,17 @@ class Agent:
             return reply
 
 
-def _refuse_pages(request: web.Request) -> None:
+async def _read_wanted(request: web.Request) -> _Wanted:
     if "Origin" in request.headers:
         raise web.HTTPForbidden(text=f"web pages may not call {request.path}")
+    body = await request.clone(client_max_size=1024).read()
+    try:
+        wanted = msgspec.json.decode(body or b"{}", type=_Wanted)
+    except (ValueError, RecursionError) as error:
+        raise web.HTTPBadRequest(text=f"cannot read the body: {error}") from error
+    if wanted.tag and not _TAG.fullmatch(wanted.tag):
+        raise web.HTTPBadRequest(text="a tag is 1 to 64 lower-case hex digits")
+    return wanted
 
 
 def _end_to_end(

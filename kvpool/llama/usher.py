@@ -47,6 +47,11 @@ class Turn:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+def _tags_in(slot: Slot) -> list[str]:
+    running = [slot.holder.prompt.tag] if isinstance(slot.holder, Turn) else []
+    return [*running, slot.content.tag] if slot.content else running
+
+
 class Usher:
     def __init__(self, keeper: Keeper, slots: list[Slot], save_delay_s: float) -> None:
         self.keeper = keeper
@@ -74,10 +79,13 @@ class Usher:
         finally:
             turn.ended.set()
 
-    async def flush(self) -> tuple[int, int]:
-        """Gets every slot's KV into the pool. Returns how many are there, and how many not."""
-        contents = set(self.keeper.snapshots.under_way())
+    async def flush(self, tag: str = "") -> tuple[int, int]:
+        """Gets all slots' KV, or one tag's, into the pool. Returns how many are there, and not."""
+        contents = {c for c in self.keeper.snapshots.under_way() if tag in ("", c.tag)}
+        await self.keeper.snapshots.wait_for_uploads()
         for slot in self.slots:
+            if tag and tag not in _tags_in(slot):
+                continue
             while not await self._hold_to_save(slot):
                 await self._changed_once()
             if slot.content:

@@ -128,8 +128,8 @@ class Rig:
         async with self.http.get(url + "/health") as reply:
             return (await reply.json())["kvhome"] if reply.status == 200 else None
 
-    async def flush(self, node):
-        async with self.http.post(node.url + "/kvhome/flush") as reply:
+    async def flush(self, node, **wanted):
+        async with self.http.post(node.url + "/kvhome/flush", json=wanted or None) as reply:
             return await reply.json()
 
     def chat(self, *args, **kwargs):

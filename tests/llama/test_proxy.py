@@ -45,7 +45,7 @@ async def test_only_the_engines_data_routes_are_reachable(rig):
 
 
 async def test_the_engine_judges_bad_requests_and_sessions_survive_them(rig):
-    node = await rig.node()
+    node = await rig.node("-n", "16")  # It takes an empty list of messages, and would not stop.
     chat = rig.chat(tag="ab")
     await chat.say(node.url, prose(1))
     for body in (b"{nope", b"{}", b"[1]", b"", b'{"messages":[]}', b'{"messages":7}', b"\xff"):

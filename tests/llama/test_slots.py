@@ -122,3 +122,14 @@ async def test_a_flush_writes_again_what_the_pool_has_lost(rig, tag):
     assert await rig.client.remove(Namespace((await rig.health(node.url))["namespace"])) == 1
     assert await rig.flush(node) == {"saved": 1, "failed": 0}
     assert (await rig.client.stats()).entries == 1
+
+
+async def test_a_flush_of_one_tag_does_not_wait_for_anothers_turn(rig):
+    node = await rig.node(save_delay_s=60)
+    await rig.chat(tag="ab").say(node.url, prose(1))
+    endless = {"stream": True, "max_tokens": 8000, "ignore_eos": True}
+    async with rig.chat(tag="cd").post(node.url, "go", **endless) as running:
+        assert await rig.flush(node, tag="ab") == {"saved": 1, "failed": 0}
+        assert await metric(rig.http, node.url, "requests_processing") == 1
+        running.close()
+    assert await rig.client.locate("ab")
