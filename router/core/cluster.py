@@ -8,10 +8,11 @@ from router.core.ring import Ring
 from router.errors import Refusal
 from router.settings import NodeSettings
 
-_SHORTLIST = 6
+_SHORTLIST = 4
 _SURVEY_LIFE_S = 0.25
 _ROLLOUT_GAP_S = 900.0
 """Starts of nodes that follow each other within this time are taken for one rollout."""
+_CRASH_GAP_S = 3600.0
 
 
 class Candidates:
@@ -38,9 +39,12 @@ class Candidates:
 def _due(nodes: Collection[Node], now: float) -> Collection[Node]:
     starts = {}
     for node in nodes:
-        if node.fresh_at is None:
-            node.fresh_at = now
-        starts[node] = node.fresh_at
+        if node.start_unseen:
+            node.start_unseen, node.starts_seen = False, [*node.starts_seen[-2:], now]
+        seen = node.starts_seen
+        # A node that keeps crashing is always fresh, and no safe place.
+        crashing = len(seen) == 3 and seen[2] - seen[1] < _CRASH_GAP_S
+        starts[node] = float("-inf") if crashing else seen[-1]
     began = now
     for start in sorted(starts.values(), reverse=True):
         if began - start > _ROLLOUT_GAP_S:

@@ -63,8 +63,9 @@ class Node:
         self.loading = Speed(200_000)
         self.decoding = Speed(50)
         self.pauses = Pauses()
-        self.fresh_at: float | None = None
-        """When placement first saw it after its last start."""
+        self.starts_seen: list[float] = []
+        """When placement first saw it after each of its last three starts."""
+        self.start_unseen = True
         self.running = 0
         self.loading_turns = 0
         """Turns that probably wait for the pool, and which a prefill would overtake."""
@@ -103,11 +104,13 @@ class Node:
 
     def own_queued_s(self, now: float) -> float:
         # A reply that is not streamed never shows its first token, so the clock ends its wait.
-        return max(0.0, min(self._queued_s, self._queue_ends_at - now))
+        left = self._queue_ends_at - now
+        return 0.0 if left <= 0 else left if left < self._queued_s else self._queued_s
 
     def queued_s(self, now: float) -> float:
         known = self.own_queued_s(now) + self.peer_queued_s
-        return max(known, self.engine.waiting * self._typical_prefill_s)
+        waiting = self.engine.waiting
+        return max(known, waiting * self._typical_prefill_s) if waiting else known
 
     def admit(self, prefill_s: float, now: float) -> None:
         self._queue_ends_at = now + self.own_queued_s(now) + prefill_s
@@ -154,5 +157,5 @@ class Node:
 
     def restarted(self) -> None:
         self.restarts += 1
-        self.fresh_at = None
+        self.start_unseen = True
         self.residency.clear()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from router.core.cluster import Candidates
@@ -68,7 +69,7 @@ class Policy(Protocol):
 def resident_tokens(node: Node, demand: Demand, discounted: bool = False) -> int:
     """With `discounted`, what others left there counts only as far as it should draw this turn."""
     tokens = node.residency.tokens
-    found = min(tokens(demand.thread), demand.reusable)
+    found = min(tokens(demand.thread), demand.reusable) if demand.reusable else 0
     if found and node.running and (capacity := node.residency.capacity):
         # The requests ahead of it will push out whatever does not fit beside them.
         found = min(found, max(0, capacity - node.held_tokens))
@@ -100,6 +101,7 @@ def prefill_seconds(node: Node, demand: Demand, resident: int) -> float:
     return computed * node.prefill.seconds_per_token + loaded * node.loading.seconds_per_token
 
 
+_TOTAL = attrgetter("total")
 _TYPICAL = Demand(0, 50_000)
 """The turn for which the nodes of a large cluster are ranked."""
 
@@ -120,21 +122,19 @@ class Placement:
         elif preferred.namespace:
             least = min(stickiness, weights.pool_stickiness_s)
         first = self.price(preferred, demand, now)
-        if first.total <= least and not homeless:  # No other node can be cheaper.
+        # No other node can be cheaper. A forced move is priced in full all the same, to explain it.
+        if first.total <= least and not homeless:
             return Choice(preferred, (first,))
 
         rivals = self._rivals(demand, candidates, ring, now)
         due = candidates.due
-        best = self.price(preferred, demand, now, due=True) if preferred in due else first
-        prices, lowest = [best], best.total
+        prices = [self.price(preferred, demand, now, due=True) if preferred in due else first]
+        pooled = [space for space, size in demand.pooled.items() if size > demand.reusable // 2]
         for node in rivals:
             if node is not preferred:
-                pooled = demand.pooled.get(node.namespace or "", 0) > demand.reusable // 2
-                price = self.price(node, demand, now, least if pooled else stickiness, node in due)
-                prices.append(price)
-                if price.total < lowest:
-                    best, lowest = price, price.total
-        return Choice(nodes[best.node], tuple(prices))
+                hurdle = least if node.namespace in pooled else stickiness
+                prices.append(self.price(node, demand, now, hurdle, node in due))
+        return Choice(nodes[min(prices, key=_TOTAL).node], tuple(prices))
 
     def _rivals(
         self, demand: Demand, candidates: Candidates, ring: Ring, now: float

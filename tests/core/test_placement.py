@@ -130,6 +130,15 @@ def test_sessions_go_where_a_rollout_has_been_while_it_lasts():
     assert {bench.send(prompt(n, 50_000)) for n in range(12, 40)} == set("abc")
 
 
+def test_a_node_that_keeps_crashing_is_not_taken_for_a_rollout():
+    bench = Bench()
+    for bench.now in (0, 2000, 2600):
+        if bench.now:
+            bench["b"].restarted()
+        bench.send(prompt(bench.now, 50_000))
+    assert {bench.send(prompt(n, 50_000)) for n in range(30)} == {"a", "c"}
+
+
 @pytest.mark.parametrize("nodes", [3, 40])
 def test_a_document_draws_its_readers_until_it_is_in_high_demand(nodes):
     def readers(numbers, every_s):
