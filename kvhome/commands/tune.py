@@ -125,7 +125,8 @@ def tune(
 def _check_replaceable(out: Path) -> None:
     simulating.check_writable(out)
     try:
-        others = out.exists() and set(tomllib.loads(out.read_text("utf-8-sig"))) - {"weights"}
+        tables = set(tomllib.loads(out.read_text("utf-8-sig"))) if out.exists() else set()
+        others = bool(tables - {"weights"})
     except (OSError, ValueError):
         others = True
     if others:
