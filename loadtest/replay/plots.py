@@ -33,7 +33,7 @@ def policies(path: Path, figures: Mapping[str, Figures], results: Mapping[str, R
         for at, seconds in zip(result.returning_at, result.returning_s, strict=True):
             windows[at // WINDOW_S * WINDOW_S / 60].append(seconds)
         minutes = sorted(windows)
-        timeline.plot(minutes, [fmean(windows[minute]) for minute in minutes], **style)
+        timeline.plot(minutes, [fmean(windows[minute]) for minute in minutes], ".-", **style)
     trade.set(xlabel="retention (%)", ylabel=_MEAN)
     tail.set(xlabel="first-token time (s)", ylabel="share of turns that took longer")
     timeline.set(xlabel="minutes", ylabel=f"mean over {WINDOW_S / 60:g} minutes (s)")
