@@ -6,6 +6,8 @@ import re
 import aiohttp
 import pytest
 
+from kvpool.errors import PoolError
+from kvpool.server import PoolServer
 from tests.llama.rig import ROUTES, eventually, metric, prose
 from tests.needs import free_port
 
@@ -45,10 +47,11 @@ async def test_only_the_engines_data_routes_are_reachable(rig):
 
 
 async def test_the_engine_judges_bad_requests_and_sessions_survive_them(rig):
-    node = await rig.node("-n", "16")  # It takes an empty list of messages, and would not stop.
+    node = await rig.node()
     chat = rig.chat(tag="ab")
     await chat.say(node.url, prose(1))
-    for body in (b"{nope", b"{}", b"[1]", b"", b'{"messages":[]}', b'{"messages":7}', b"\xff"):
+    no_messages = b'{"messages":[],"max_tokens":1}'
+    for body in (b"{nope", b"{}", b"[1]", b"", no_messages, b'{"messages":7}', b"\xff"):
         for route in ("/v1/chat/completions", "/v1/messages"):
             statuses = []
             for url in (node.url, node.engine.url):
@@ -124,3 +127,9 @@ async def test_a_wrong_slot_directory_is_named_and_costs_only_the_pool(rig, tmp_
     await chat.say(node.url, prose(1))
     assert (await chat.say(node.url, "go on")).recomputed_share < 0.05
     assert await rig.flush(node) == {"saved": 0, "failed": 1}
+
+
+async def test_a_wrong_pool_token_is_named_at_the_start(rig, tmp_path):
+    async with PoolServer(tmp_path / "guarded", token="secret") as pool:
+        with pytest.raises(PoolError, match="KVHOME_POOL_TOKEN"):
+            await rig.agent(free_port(), pool=pool.address)
