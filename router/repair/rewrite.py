@@ -249,6 +249,9 @@ class _Turn:
             return 0
         text, client = notes.note(self.statements), self.client
         for index in reversed(range(self.before.sent.count, len(client.messages))):
+            is_result = kind_at(client.outline.messages, index) == Kind.RESULT
+            if is_result and not self.terms.settings.notes_in_results:
+                continue
             message = content.unmarked(content.decode(client.messages[index]))
             if isinstance(message, dict) and notes.attach(message, text, self.terms.text_type):
                 self.kept.notes[index] = text

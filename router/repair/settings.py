@@ -26,6 +26,9 @@ class RepairSettings(Section, frozen=True, kw_only=True):
     min_saving_tokens: Annotated[Amount, doc("What a repair must save, after its note.")] = 128.0
     max_changed_lines: Annotated[Count, doc("Lines of a system prompt that one note covers.")] = 12
     max_notes: Annotated[Count, doc("Notes in one prompt.")] = 16
+    notes_in_results: Annotated[
+        bool, doc("Let a tool's result carry a note. If not, an edit in a tool loop may miss.")
+    ] = True
     max_added_kib: Annotated[Positive, doc("By which a prompt may exceed the client's.")] = 512.0
     context_tokens: Annotated[
         Count | None, doc("The model's context length, for an engine that does not report it.")

@@ -89,6 +89,13 @@ def test_in_a_tool_loop_the_note_ends_the_last_result(talk):
     assert prompt(body)[-1][2].startswith("two\n\n") and TOMORROW in prompt(body)[-1][2]
 
 
+def test_notes_can_be_kept_out_of_results(talk):
+    gateway, repaired = after(talk, EDITS["date"], notes_in_results=False)
+    assert repaired.rules == ("date",)
+    EDITS["system"](talk)
+    assert gateway.send(talk.use_tools("one")) is None
+
+
 def test_a_reminder_that_moved_on_needs_no_note_until_it_goes(talk):
     gateway = Gateway()
     gateway.send(talk.say("More."))
