@@ -50,8 +50,9 @@ async def test_the_engine_judges_bad_requests_and_sessions_survive_them(rig):
     node = await rig.node()
     chat = rig.chat(tag="ab")
     await chat.say(node.url, prose(1))
-    no_messages = b'{"messages":[],"max_tokens":1}'
-    for body in (b"{nope", b"{}", b"[1]", b"", no_messages, b'{"messages":7}', b"\xff"):
+    # The engine answers some of these, and would go on for thousands of tokens.
+    odd = [b'{"messages":%s,"max_tokens":1}' % messages for messages in (b"[]", b"7")]
+    for body in (b"{nope", b"{}", b"[1]", b"", b"\xff", *odd):
         for route in ("/v1/chat/completions", "/v1/messages"):
             statuses = []
             for url in (node.url, node.engine.url):
