@@ -129,6 +129,8 @@ class Api:
             raise SourceError(f"{self.url} does not answer") from None
         except (msgspec.DecodeError, RecursionError, HttpProcessingError):
             raise SourceError(f"{self.url} does not answer as Kubernetes does") from None
+        except aiohttp.ClientConnectorError as error:  # Its own text differs at each try.
+            raise SourceError(f"cannot connect to {self.url}: {error.__cause__}") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise SourceError(f"{self.url}: {error}") from None
 

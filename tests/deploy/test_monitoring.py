@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from loadtest.llama.cluster import KVHOME
-from tests.discovery.test_processes import running
+from tests.discovery.programs import running
 from tests.needs import ROOT, free_port, program
 
 RULES = ROOT / "deploy/prometheus/alerts.yml"

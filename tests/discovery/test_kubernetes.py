@@ -13,6 +13,7 @@ from aiohttp.test_utils import TestServer
 from router.discovery.kube_objects import EndpointSlice, Pod
 from tests.discovery.watching import QUICK, complains, reaches, states
 from tests.gateway.rig import until
+from tests.needs import free_port
 
 
 def pod(name, node=None, version="1", ready="True", ports=None, phase="Running", **metadata):
@@ -146,6 +147,16 @@ async def test_the_token_goes_only_to_a_verified_server(api, follow):
     await follow(secure=False)
     await until(api.watches)
     assert not any("authorization" in request.headers for request in api.requests)
+
+
+async def test_a_server_that_stays_away_is_logged_once(rig, tmp_path, caplog):
+    flags = {"discovery.api_server": f"https://127.0.0.1:{free_port()}", "discovery.service": "llm"}
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.crt")
+    gateway = await rig.cluster([], discovery__account_dir=str(tmp_path), **flags, **QUICK)
+    await complains(gateway, "cannot connect to https://127.0.0.1")
+    await asyncio.sleep(0.5)
+    assert caplog.text.count("last good list") == 1
+    assert "SSLContext" not in caplog.text
 
 
 def backends(kind, document, port=None):

@@ -1,26 +1,16 @@
 """Discovery in a gateway of several processes, and among replicas."""
 
 import asyncio
-import contextlib
 import signal
-import subprocess
 
 import psutil
 
 from loadtest.llama.cluster import KVHOME
 from loadtest.simulated import Profile, SimulatedNode
+from tests.discovery.programs import running
 from tests.discovery.watching import QUICK, complains, reaches, states, up, write_nodes
 from tests.gateway.rig import Caller, turn, until
 from tests.needs import free_port, program
-
-
-@contextlib.contextmanager
-def running(*command):
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 async def served_by(gateway):
