@@ -111,7 +111,7 @@ async def purge(admin: "PoolAdmin", as_json: bool, everything: bool, **filters: 
     entries = sum([await admin.purge(row.namespace) for row in rows])
     size = sum(row.size_bytes for row in rows)
     found = {"namespaces": len(rows), "entries": entries, "size_bytes": size}
-    summary = f"purged {entries:,} entries ({_size(size)}) in {len(rows):,} namespaces"
+    summary = f"purged {entries:,} entries ({_size(size)}) in {len(rows):,} namespace(s)"
     click.echo(json.dumps(found, indent=2) if as_json else summary)
 
 
