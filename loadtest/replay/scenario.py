@@ -110,6 +110,8 @@ def load(name: str, nodes: int, arrivals_s: float) -> Scenario:
 
 
 def _read(file: TomlFile[Scenario], equal: list[Nodes]) -> Scenario:
+    if not (file.value.nodes or file.value.events):
+        raise file.fault("the scenario has no [[nodes]] and no [[events]]")
     groups = file.value.nodes or equal
     count = sum(group.count for group in groups)
     if count > MAX_NODES:

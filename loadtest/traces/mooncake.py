@@ -20,7 +20,7 @@ class _Line(Struct, gc=False):
     hash_ids: list[int]
 
 
-_LINE = json.Decoder(_Line)
+_LINE = json.Decoder(_Line, strict=False)
 
 
 def read(files: Iterable[Text]) -> Trace:

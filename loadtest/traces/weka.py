@@ -42,8 +42,8 @@ class _Entry(Struct):
     requests: list[Raw] = []
 
 
-_CONVERSATION = json.Decoder(_Conversation)
-_ENTRY = json.Decoder(_Entry)
+_CONVERSATION = json.Decoder(_Conversation, strict=False)
+_ENTRY = json.Decoder(_Entry, strict=False)
 _IDS = json.Decoder(list[int])
 
 

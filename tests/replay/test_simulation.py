@@ -128,6 +128,11 @@ def test_a_scenarios_fault_is_named_by_line(tmp_path, table, message):
         scenario.load(events(tmp_path, 'action = "add"; at_s = 0', table), 2, 100)
 
 
+def test_an_empty_scenario_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has no"):
+        scenario.load(events(tmp_path), 2, 100)
+
+
 def test_a_scenario_must_leave_a_node(tmp_path):
     with pytest.raises(InputError, match="leaves no node"):
         play(chat(1, 10, 20), scenario=events(tmp_path, 'action = "fail"; at_s = 5; node = 1'))

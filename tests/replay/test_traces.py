@@ -139,6 +139,7 @@ GOOD = mooncake((0, 600, 1, [0, 1]))
         ("a,b\n1,2\n", "line 1: not a WEKA, Mooncake or kvhome trace"),
         (GOOD + "\n" + GOOD[:-9] + "\n", "line 3"),
         (GOOD + mooncake((1, -5, 1, [])), "line 2: .*input_length"),
+        (GOOD + mooncake(("nan", 5, 1, [0])), "line 2: .*timestamp"),
         (GOOD + mooncake((1, 9000, 1, [0])), "line 2: 1 hash_ids do not fit 9000 tokens"),
         (weka("a", {"t": 0}), "line 5: a request needs `in`"),
         (weka("a").replace('"t": 10', '"t": ten'), "line 17"),
@@ -150,6 +151,10 @@ GOOD = mooncake((0, 600, 1, [0, 1]))
 def test_a_fault_is_named_by_file_and_line(tmp_path, text, message):
     with pytest.raises(InputError, match=f"trace.json.*{message}"):
         read(tmp_path, text)
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    assert read(tmp_path, mooncake((0.0, 600.0, 1.0, [0, 1]))) == read(tmp_path, GOOD)
 
 
 def test_unpacking_stops_at_the_limit(tmp_path, monkeypatch):
