@@ -35,7 +35,7 @@ _TOLERANCE = 0.02
     help="Default: all. kvhome always runs, since it records the workload.",
 )
 @click.option("--nodes", type=click.IntRange(1, 16), default=3, help="llama.cpp servers.")
-@click.option("--sessions", type=click.IntRange(1), default=27, help="Of 16 turns each.")
+@click.option("--sessions", type=click.IntRange(1), default=18, help="Of 16 turns each.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of the workload.")
 @click.option("--pool", is_flag=True, help="Give every server an agent, and all of them one pool.")
 @click.option("--llama-server", default="llama-server", help="The program.")

@@ -14,6 +14,7 @@ from router.core.verdict import (
     SIDE,
     SUMMARY_CACHED,
     SUMMARY_UNCACHED,
+    Cause,
     Closeup,
     Past,
     Place,
@@ -118,6 +119,14 @@ def compare(
         at = 0 if now.is_text else now.offset + shared_count(now.messages, before.messages)
     cause, detail = finding
     return Verdict("break", cause, at, detail, max(0, min(before.size, now.size) - shared))
+
+
+def cause_between(before: Outline, now: Outline) -> Cause | None:
+    """For callers on a request's path: it never raises."""
+    try:
+        return compare(before, now).cause
+    except Exception:
+        return None
 
 
 def _appends(before: Outline, now: Outline, text: bytes) -> bool:

@@ -15,6 +15,7 @@ _MEDIA_BLOCKS = (
 _OPENING_TAG = re.compile(r"<([\w-]{1,60})[\s>]")
 _CLOSING_TAG = re.compile(r"</([\w-]{1,60})>$")
 _MOST_TAGS = 8
+_MOST_TEXTS = 32
 # Counters, times and hexadecimal IDs are all made of these.
 _VALUE_BYTES = b"0123456789abcdefABCDEF"
 
@@ -75,7 +76,7 @@ def of_message(message: dict[str, Any], is_reply: bool) -> int:
             flags |= gist.REASONING
     if len(texts) > 1:
         flags |= gist.EXTRA
-    for text in texts:
+    for text in texts[:_MOST_TEXTS]:
         words = untagged(text)
         if len(words) != len(text) and len(words) != len(text.strip()):
             flags |= gist.EXTRA

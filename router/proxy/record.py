@@ -74,7 +74,7 @@ def _cause_without_break(turn: Turn) -> str:
         return "compaction"
     if not (turn.previous and turn.prompt.outline):
         return UNEXPLAINED
-    return diagnosis.compare(turn.previous.outline, turn.prompt.outline).cause or UNEXPLAINED
+    return diagnosis.cause_between(turn.previous.outline, turn.prompt.outline) or UNEXPLAINED
 
 
 def _why_moved(turn: Turn, home: Node | None) -> MoveReason:

@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from router import request_log
-from router.dialects import BY_PATH
 from router.dialects.base import ABSENT
 
 # Providers and proxies put their own prefixes before these.
 _ROUTE = re.compile(r"(?:^|/)(chat/completions|completions|responses|messages|generate)/*$")
+_COUNTS_TOKENS = re.compile(r"(?:tokens|tokenize|render|apply-template)/*$")
 
 
 class Unreadable(Exception):
@@ -86,22 +86,30 @@ def _entry_of(line: int, data: bytes) -> Entry | None:
     if path := _guessed_path(value):
         return Entry(line, path, {}, data)
     request = value.request or value
-    if target := request.path or request.url:
-        route = _ROUTE.search(target.partition("?")[0].lower())
-        if route is None or (request.method or "POST").upper() != "POST":
-            return None
-        path = "/generate" if route[1] == "generate" else f"/v1/{route[1]}"
+    target = (request.path or request.url or "").partition("?")[0].strip().lower()
+    if (request.method or "POST").strip().upper() != "POST" or _COUNTS_TOKENS.search(target):
+        return None
     body = bytes(request.body)
     if request.post_data:
         body = (request.post_data.text or "").encode()
     elif body.startswith(b'"'):
         body = msgspec.json.decode(body).encode()
-    if not body:
-        raise Unreadable("not a request: it has no `body`, `messages`, `input` or `prompt`")
-    path = path or _guessed_path(_decode(body))
-    if path not in BY_PATH:
-        raise Unreadable("its body has no `messages`, `input` or `prompt`")
+    if route := _ROUTE.search(target):
+        path = "/generate" if route[1] == "generate" else f"/v1/{route[1]}"
+    elif target:
+        if not (path := _chat_on_another_route(body)):
+            return None
+    elif not (body and (path := _guessed_path(_decode(body)))):
+        raise Unreadable("not a request: it has no `messages`, `input` or `prompt`")
     return Entry(line, path, _headers(request), body, value.tenant)
+
+
+def _chat_on_another_route(body: bytes) -> str:
+    try:
+        value = _decode(body)
+    except (ValueError, RecursionError):
+        return ""
+    return _guessed_path(value) if b'"role"' in bytes(value.messages) else ""
 
 
 def _guessed_path(body: _Value) -> str:

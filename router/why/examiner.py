@@ -17,7 +17,7 @@ from router.repair.diff import diff
 from router.repair.repairer import Repaired, Repairer, Request
 from router.repair.settings import RepairSettings
 from router.why.entries import Entry, Unreadable
-from router.why.excerpt import excerpt, printable
+from router.why.excerpt import as_utf8, excerpt, printable
 from router.why.hindsight import Hindsight
 from router.why.rows import Repair, Row
 
@@ -139,7 +139,10 @@ class Examiner:
             new = size_of(sent.messages[len(last.sent.messages) :])
             lost = max(0, shown.size - shown.shared_size(last.shown) - new)
         added = self._tokens(shown.size - sent.size)
-        changes = diff(entry.body, repaired.body)
+        try:
+            changes = diff(*map(as_utf8, (entry.body, repaired.body)))
+        except (ValueError, RecursionError):
+            changes = ""  # A field that is no part of the prompt can't be parsed.
         return Repair(repaired.rules, repaired.mended, self._tokens(lost), added, changes)
 
     def _keep(self, key: int, turn: _Turn) -> None:

@@ -24,10 +24,14 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
+def as_utf8(body: bytes) -> bytes:
+    return body.decode(errors="replace").encode()
+
+
 def excerpt(before: bytes, now: bytes, verdict: Verdict) -> list[str]:
     """Lines that begin with `-` or `+`. The arguments are request bodies."""
     try:
-        old, new = (json.loads(body) for body in (before, now))
+        old, new = (json.loads(as_utf8(body)) for body in (before, now))
         if verdict.at == "tools" and verdict.detail:
             return _diff(*([*map(gists.tool_name, body.get("tools") or ())] for body in (old, new)))
         return _diff(_lines(old, verdict), _lines(new, verdict))

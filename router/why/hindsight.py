@@ -4,12 +4,14 @@ from collections import deque
 from dataclasses import dataclass
 
 from router.core import gist
+from router.core.lru import Lru
 from router.core.outline import Outline
 from router.core.sessions import Thread
-from router.core.verdict import SUMMARY_CACHED, Closeup
+from router.core.verdict import SIDE, SUMMARY_CACHED, Closeup, Past
 from router.why.rows import Row
 
 _WINDOW = 200
+_AGENTS = 10_000
 _LONGEST_TITLE_REQUEST = 16_384
 
 
@@ -21,22 +23,35 @@ class _Held:
     may_be_summary: bool = False
     lines: frozenset[int] = frozenset()
 
+    @property
+    def name(self) -> tuple[str | None, int]:
+        """Unlike a session, it is the same for every model: a small one may write the title."""
+        return self.row.session, self.thread.label
+
+    def was_title(self) -> None:
+        self.row.verdict, self.may_be_title = "side", False
+        self.thread.past = Past(side=SIDE)
+
 
 class Hindsight:
     """A title request comes before its conversation, and one for a summary may only append."""
 
     def __init__(self) -> None:
         self._held: deque[_Held] = deque()
+        self._agents: Lru[tuple[str | None, int], bool] = Lru(_AGENTS)
 
     def add(self, row: Row, thread: Thread, outline: Outline, closeup: Closeup | None) -> list[Row]:
+        """Returns the rows that are now final."""
         held = _Held(row, thread)
-        lone = not outline.tools and not outline.has_reply
-        if not lone:
-            self._settle(row, thread, outline)
-        if closeup and outline.messages and row.verdict in ("first", "append"):
-            held.may_be_title = lone and outline.size < _LONGEST_TITLE_REQUEST
-            held.may_be_summary = bool(thread.past and thread.past.instructed)
-            if held.may_be_title and thread.session.anonymous:
+        undecided = row.verdict in ("first", "append")
+        if outline.tools or outline.has_reply:
+            self._settle(held, outline)
+            held.may_be_summary = undecided and bool(thread.past and thread.past.instructed)
+        elif undecided and closeup and outline.messages and outline.size < _LONGEST_TITLE_REQUEST:
+            held.may_be_title = True
+            if self._agents.get(held.name):
+                held.was_title()
+            elif not row.session:
                 held.lines = closeup.lines()
         self._held.append(held)
         final = []
@@ -50,23 +65,17 @@ class Hindsight:
     def finish(self) -> list[Row]:
         return [held.row for held in self._held]
 
-    def _settle(self, row: Row, thread: Thread, outline: Outline) -> None:
-        begins = row.verdict == "first" and outline.tools and outline.messages
-        lead = (
-            gist.lead(outline.part(outline.opening() - 1).gist)
-            if begins and outline.opening()
-            else 0
-        )
+    def _settle(self, turn: _Held, outline: Outline) -> None:
+        row, opening = turn.row, outline.opening()
+        begins = row.verdict == "first" and outline.tools and opening
+        task = gist.lead(outline.part(opening - 1).gist) if begins else 0
+        if outline.tools and row.session:
+            self._agents.put(turn.name, True)
         for held in self._held:
-            if held.thread is thread:
-                if (
-                    held.may_be_summary
-                    and row.cause == "compaction"
-                    and row.detail == SUMMARY_CACHED
-                ):
+            if held.thread is turn.thread:
+                if held.may_be_summary and row.detail == SUMMARY_CACHED and row.cause:
                     held.row.verdict, held.row.detail = "side", SUMMARY_CACHED
                 held.may_be_title = held.may_be_summary = False
             elif held.may_be_title and begins:
-                same = held.thread.session is thread.session and held.thread.label == thread.label
-                if same or lead in held.lines:
-                    held.row.verdict, held.may_be_title = "side", False
+                if task in held.lines or (row.session and held.name == turn.name):
+                    held.was_title()

@@ -12,8 +12,8 @@ from tests.deploy.containers import Container, image_of, terminate, volume
 from tests.deploy.control_plane import PORT
 from tests.deploy.network import BRIDGE
 
-_SIMULATED_VLLM = """
-import asyncio, os
+_SIMULATED_VLLM = """#!/usr/bin/env python
+import asyncio, os, sys
 from loadtest.simulated import Profile, SimulatedNode
 
 async def serve():
@@ -22,6 +22,7 @@ async def serve():
     async with SimulatedNode(profile, host="0.0.0.0", port=8000, **pool):
         await asyncio.Event().wait()
 
+assert sys.argv[1] == "serve" and "--kv-transfer-config" in sys.argv
 asyncio.run(serve())
 """
 _GRPC_PROBE = """
@@ -119,7 +120,9 @@ class Kubelet:
             image = image_of("valkey-server", folder / "root")
         command = [*spec.get("command", image.entrypoint), *map(expand, spec["args"])]
         if spec["name"] == "vllm":
-            command = ["python", "-c", _SIMULATED_VLLM]
+            script = mounts["/python/vllm"] = folder / "vllm"
+            script.write_text(_SIMULATED_VLLM)
+            script.chmod(0o755)
         return Container(self._network, host, name, image, env, mounts, f"{uid}:{uid}"), command
 
     async def _value(self, source, host):

@@ -6,8 +6,10 @@ from collections import defaultdict
 
 import pytest
 
-from tests.diagnosis.judging import interleaved, recordings, rows
+from tests.diagnosis.judging import as_log, interleaved, recordings, rows
+from tests.diagnosis.talk import PATHS
 from tests.gateway.rig import Rig
+from tests.repair.test_recordings import translated
 
 
 @pytest.fixture(scope="module")
@@ -53,3 +55,22 @@ async def test_the_gateway_names_every_break_and_raises_no_false_alarm(recorded,
             assert (reply.status, reply.headers.get("x-kvhome-break")) == (200, sent.cause)
     assert b"secret" not in log.read_bytes()
     assert labels(rows(log.read_bytes())) == [sent[3:6] for sent in mixed]
+
+
+@pytest.mark.parametrize("dialect", ["messages", "responses"])
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_the_chat_recordings_keep_their_causes_in_the_other_dialects(recorded, dialect, with_ids):
+    for file, requests in recorded.items():
+        sent = [each for each, _ in requests]
+        if sent[0].path == PATHS["chat"] and "marked" not in file.name:
+            log = as_log(
+                each._replace(
+                    path=PATHS[dialect],
+                    headers=each.headers if with_ids else {},
+                    body=json.dumps(translated(json.loads(each.body), dialect)).encode(),
+                )
+                for each in sent
+            )
+            # The translation has no place for the effort.
+            wanted = [("append", None) if s.cause == "effort" else s[3:5] for s in sent]
+            assert [label[:2] for label in labels(rows(log))] == wanted, file.name

@@ -1,17 +1,20 @@
 """Generated clients, in every dialect and with every kind of identity."""
 
+import json
 import os
 import random
 
 import pytest
 
-from router.core import diagnosis
+from loadtest.simulated import Profile, SimulatedNode
+from router.core import diagnosis, matching
 from router.core.remedies import remedy
 from router.core.verdict import CAUSES
 from tests.diagnosis import agent as agents
 from tests.diagnosis.agent import EDITS, IDENTITIES, KEPT, REMINDERS, SUMMARIES, TRAILERS, Agent
 from tests.diagnosis.judging import Judge, check, interleaved
 from tests.diagnosis.talk import PATHS, Item
+from tests.gateway.rig import Rig
 
 CLIENTS = [(dialect, identity) for dialect in PATHS for identity in IDENTITIES]
 SEEDED = [
@@ -262,19 +265,19 @@ def test_a_plain_text_prompt_that_changes_is_edited():
     assert 1000 <= verdict.lost_bytes <= 1000 + 512
 
 
-def test_a_failure_of_the_diagnosis_leaves_the_request_its_thread(monkeypatch):
-    judge, requests = Judge(), agents.edited("next_day", "chat").sent
-    monkeypatch.setattr(diagnosis, "compare", lambda *_: 1 / 0)
-    threads = set()
-    for sent in requests:
-        if sent.cause:
-            with pytest.raises(AssertionError):
-                judge(*sent)
-            judge.directory.faults = 0
-        else:
-            judge(*sent)
-        threads.add(judge.thread)
-    assert len(threads) == 1
+@pytest.mark.parametrize("failing", [(diagnosis, "compare"), (matching, "within")])
+async def test_a_failure_of_the_diagnosis_fails_no_request(monkeypatch, failing):
+    monkeypatch.setattr(*failing, lambda *_: 1 / 0)
+    async with Rig() as rig:
+        gateway = await rig.cluster(
+            await rig.nodes(1, SimulatedNode, profile=Profile(model="model"))
+        )
+        for sent in agents.edited("next_day", "chat").sent:
+            body = json.loads(sent.body) | {"max_tokens": 1}
+            reply = await gateway.send(body, headers=sent.headers)
+            assert (reply.status, reply.headers.get("x-kvhome-break")) == (200, None)
+        assert gateway.gateway.dispatcher.directory.faults > 0
+        await rig.check_at_rest()
 
 
 def test_each_finding_has_a_remedy_of_its_own():

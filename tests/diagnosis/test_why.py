@@ -60,6 +60,7 @@ FORMATS = {
     "batch": lambda sent: "\n".join(
         json.dumps({"method": "POST", "url": sent[0].path, "body": b}) for b in bodies(sent)
     ).encode(),
+    "another route": lambda sent: as_log([each._replace(path="/model/m/invoke") for each in sent]),
     "HAR": lambda sent: json.dumps(har(sent)).encode(),
     "indented HAR, gzipped": lambda sent: gzip.compress(
         json.dumps(har(sent), indent=2).encode("utf-8-sig")
@@ -71,6 +72,8 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_verdicts(name, dialect, monkeypatch):
     monkeypatch.setattr(log, "_CHUNK", 5000)
+    if name == "another route" and dialect == "responses":
+        dialect = "chat"  # Embeddings have an `input` too, so there it marks no conversation.
     requests = agents.edited("next_day", dialect).sent
     assert labels(rows(FORMATS[name](requests))) == [sent[3:] for sent in requests]
 
@@ -294,3 +297,12 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_the_rows(tmp_path):
         os.close(screen)
         os.close(terminal)
     assert len(done.stdout.splitlines()) == len(requests)
+
+
+def test_a_title_that_is_retried_or_goes_to_a_small_model_is_a_side_request():
+    agent = Agent("messages", "thread")
+    title = agent.talk.fork(system=["Write a title."], tools={}, items=[Item("user", ["Hi"])])
+    for model in ("model", "model", "small"):
+        agent.aside(title.fork(model=model), "side")
+        agent.task()
+    assert [row["verdict"] for row in rows(as_log(agent.sent))] == [s.verdict for s in agent.sent]

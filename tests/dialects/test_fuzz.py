@@ -17,7 +17,8 @@ from router.dialects.meters import DocumentMeter, EventMeter
 from router.why import log
 from router.why.entries import Unreadable
 from router.why.examiner import Examiner
-from tests.diagnosis.judging import Judge
+from tests.diagnosis.agent import edited
+from tests.diagnosis.judging import Judge, rows
 from tests.dialects.test_usage import through
 
 fuzzed = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)))
@@ -130,3 +131,11 @@ def test_deep_nesting(path, depth, field):
     for opening, closing in ((b"[", b"]"), (b'[{"type":"tool_result","content":', b"}]")):
         nested = opening * depth + b"1" + closing * depth
         Judge()(path, {}, b'{"messages":[],"input":[],"%b":%b}' % (field.encode(), nested))
+
+
+@pytest.mark.parametrize("value", [b'"\x97"', b"[" * 700 + b"]" * 700])
+def test_why_shows_a_repair_of_a_body_with_a_field_that_only_an_engine_may_parse(value):
+    requests = edited("next_day", "chat").sent
+    lines = (b'{"user":%b,%b' % (value, sent.body[1:]) for sent in requests)
+    [row] = [row for row in rows(b"\n".join(lines), "--repair", "all") if row["cause"]]
+    assert row["repair"]["mended"] == ["date"] and row["diff"]
