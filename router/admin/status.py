@@ -1,7 +1,7 @@
 """The gateway at a glance, for `kvhome status`, the dashboard and the metrics."""
 
-from collections.abc import Callable
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct

@@ -77,5 +77,6 @@ class Hindsight:
                     held.row.verdict, held.row.detail = "side", SUMMARY_CACHED
                 held.may_be_title = held.may_be_summary = False
             elif held.may_be_title and begins:
-                if task in held.lines or (row.session and held.name == turn.name):
+                named_alike = row.session and held.name == turn.name
+                if named_alike or task in held.lines:
                     held.was_title()

@@ -183,8 +183,12 @@ async def test_headers_cross_as_http_asks_of_a_proxy(rig):
     lines += b"location: /v1/elsewhere\r\nx-kvhome-node: forged\r\ncontent-length: 0\r\n"
     cluster.script(raw(b"HTTP/1.1 307 Moved\r\n%b\r\n" % lines))
     sent = {
-        **{"connection": "x-private", "x-private": "1", "proxy-authorization": "secret"},
-        **{"authorization": "Bearer k", "x-l%bng": "%b" * 15_000, "x-kvhome-tag": "forged"},
+        "connection": "x-private",
+        "x-private": "1",
+        "proxy-authorization": "secret",
+        "authorization": "Bearer k",
+        "x-l%bng": "%b" * 15_000,
+        "x-kvhome-tag": "forged",
     }
     target = CHAT + "?a=%2F%7e+b&a=%zz"
     for _ in range(2):

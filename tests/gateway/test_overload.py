@@ -172,7 +172,7 @@ async def test_a_compressed_body_counts_at_its_full_size(rig):
         head(5, CHAT, "transfer-encoding: chunked") + b"0\r\n\r\n",
         head(5, CHAT, "content-length: 6") + b"123456",
         head(5, CHAT, "x: " + "y" * 100_000),
-        b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\nzz\r\n",
+        b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\nzz\r\n",
     ],
     ids=["binary", "two framings", "two lengths", "long header", "bad chunk"],
 )
