@@ -29,4 +29,4 @@ def load(path: bool, users: str, locust_flags: tuple[str, ...]) -> None:
     elif importlib.util.find_spec("locust"):
         os.execv(sys.executable, [sys.executable, "-m", "locust", "-f", file, *locust_flags])
     else:
-        raise click.ClickException("Locust is not installed: pip install 'kvhome[load]'")
+        raise click.ClickException("Locust is not installed: in a clone, pip install '.[load]'")

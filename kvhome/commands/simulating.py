@@ -166,7 +166,7 @@ def policy_named(name: str) -> str:
 
 def need(module: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise click.ClickException(f"{module} is missing: pip install 'kvhome[tune]'")
+        raise click.ClickException(f"{module} is missing: in a clone, pip install '.[tune]'")
 
 
 def check_writable(path: Path) -> None:

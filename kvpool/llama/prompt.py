@@ -98,7 +98,7 @@ def _wants_several(fields: dict[str, Any]) -> bool:
 def _conversation(fields: dict[str, Any]) -> list[bytes]:
     """In the order of most chat templates: system prompt, tools, messages."""
     messages = fields.get("messages") or fields.get("input")
-    if not isinstance(messages, list):
+    if not messages or not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}]
     system = fields.get("system") or fields.get("instructions")
     if not system and isinstance(messages[0], dict) and messages[0].get("role") == "system":

@@ -47,7 +47,7 @@ def main(routers: tuple[str, ...], llama_server: str, as_json: bool, **sizes: An
         from loadtest.live.runs import RULES, Trial
         from loadtest.llama.tiny import write_tiny_model
     except ModuleNotFoundError as error:
-        raise click.ClickException(f"{error}: pip install 'kvhome[load]' gguf") from error
+        raise click.ClickException(f"{error}: in a clone, uv sync") from error
     if not (program := shutil.which(llama_server)):
         raise click.ClickException(f"{llama_server} is not on PATH")
 

@@ -50,7 +50,7 @@ def main(
         from loadtest.overhead.compare import compare, tables
         from loadtest.overhead.programs import Programs
     except ModuleNotFoundError as error:
-        raise click.ClickException(f"{error}: pip install 'kvhome[load]'") from error
+        raise click.ClickException(f"{error}: in a clone, pip install '.[bench]'") from error
 
     chosen, workloads = dict.fromkeys(names or GATEWAYS), workloads or tuple(WORKLOADS)
     if "haproxy" in chosen and not shutil.which("haproxy"):

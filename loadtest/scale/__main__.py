@@ -45,7 +45,7 @@ def main(names: tuple[str, ...], as_json: bool, **sizes: Any) -> None:
         from loadtest.scale import growth, holding, soak
         from loadtest.scale.bench import Bench
     except ModuleNotFoundError as error:
-        raise click.ClickException(f"{error}: pip install 'kvhome[bench]'") from error
+        raise click.ClickException(f"{error}: in a clone, pip install '.[bench]'") from error
 
     every = (holding.streams, holding.sessions, growth.nodes, growth.body, soak.soak)
     checks = {check.__name__: check for check in every}

@@ -31,7 +31,7 @@ def frozen(program):
 
 
 def engine_python(variable):
-    """Opt-in, in CI too: an engine takes minutes to install."""
+    """CI names SGLang's. vLLM is opt-in, since its only CPU build is a third party's."""
     return os.environ.get(variable) or pytest.skip(f"{variable} does not name the engine's Python")
 
 

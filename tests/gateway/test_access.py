@@ -133,7 +133,8 @@ async def test_isolated_tenants_do_not_hit_each_others_cache(rig, path):
 async def test_no_spelling_keeps_a_client_s_own_salt(rig, fields):
     cluster = await rig.cluster(1, access__keys=KEYS, access__isolation_secret=SECRET)
     await cluster.send(b'{"model":"m","messages":[],%b}' % fields, headers=A)
-    assert len(json.loads(cluster.seen[0].body)["cache_salt"]) == 64
+    own = b"" if b"null" in fields else b'"x"'
+    assert json.loads(cluster.seen[0].body)["cache_salt"] == tenant_salt(SECRET, "a", own)
 
 
 async def test_isolation_refuses_a_body_that_it_cannot_salt(rig):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvpool.llama.prompt import TURN_ROUTES, Scope, Seating, pin, read_prompt
@@ -34,6 +34,7 @@ def prompt(route=CHAT, **fields):
 
 
 @given(st.dictionaries(st.sampled_from(NAMES), values), st.sampled_from(sorted(TURN_ROUTES)))
+@example({"input": []}, CHAT)
 def test_any_object_is_read_and_pinning_changes_only_the_slot(fields, route):
     body = b"\xef\xbb\xbf" + json.dumps(fields, indent=1).encode() + b"\r\n"
     read = read_prompt(route, body)
