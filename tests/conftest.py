@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -8,3 +9,10 @@ settings.load_profile("seeded")
 # The developer's own settings must not reach the programs under test.
 for name in [name for name in os.environ if name.startswith(("KVHOME_", "OTEL_"))]:
     del os.environ[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests stay on one worker, since they share servers that are slow to start."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))

@@ -12,8 +12,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loadtest.llama.cluster import KVHOME, Cluster
-from loadtest.overhead.programs import Program, Programs, free_ports
+from loadtest.llama.cluster import Cluster
+from loadtest.overhead.programs import Program, Programs
+from loadtest.processes import KVHOME, free_ports
 from loadtest.replay import profile
 
 RULES = {

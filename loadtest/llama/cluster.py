@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadtest.pool.processes import KVHOME, LOOPBACK, START_S, Host, Process, Processes, free_port
-
-__all__ = ["KVHOME", "Cluster", "Node", "Process", "drain"]
+from loadtest.processes import KVHOME, LOOPBACK, START_S, Host, Process, Processes, free_port
 
 
 @dataclass

@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 
 from kvpool.client import PoolClient
-from loadtest.llama.cluster import Cluster, Process
+from loadtest.llama.cluster import Cluster
 from loadtest.llama.talk import ask, notes
+from loadtest.processes import Process
 
 _SETTLE_S = 0.5
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 import click
 import psutil
 
-from loadtest.llama.cluster import KVHOME, Process
+from loadtest.processes import KVHOME, Process, free_ports
 
 PEER_PACKAGES = ("vllm-router==0.1.17", "smg==1.13.0")
 _PEER_COMMANDS = {
@@ -36,12 +35,6 @@ listen gateway
   bind 127.0.0.1:{port}
   balance hdr(x-session-id)
 """
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        trials = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [trial.getsockname()[1] for trial in trials]
 
 
 def install_peers(venv: Path) -> None:

@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-from loadtest.pool.processes import START_S, Process, Processes, free_port, free_ports
+from loadtest.processes import START_S, Process, Processes, free_port, free_ports
 
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "kvhome-trial", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
 _BUCKET = "kvpool"

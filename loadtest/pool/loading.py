@@ -16,7 +16,7 @@ from kvpool.client import Namespace, PoolClient
 from kvpool.stores.urls import StoreUrl
 from kvpool.types import Buffer
 from loadtest.pool.backends import Store
-from loadtest.pool.processes import Processes
+from loadtest.processes import Processes
 
 Load = Callable[[], Awaitable[object]]
 

@@ -19,7 +19,7 @@ from kvpool.index.embedded import EmbeddedIndex
 from kvpool.index.redis import RedisIndex
 from kvpool.v1 import pool_pb2 as pb
 from loadtest.pool import backends
-from loadtest.pool.processes import Process, Processes, free_port
+from loadtest.processes import Process, Processes, free_port
 
 CHAIN_KEYS = 128 * 1024 // 16
 TURN_KEYS = 370 // 16

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 
 import aiohttp
 
-from loadtest.llama.cluster import KVHOME
 from loadtest.overhead import workloads
-from loadtest.overhead.programs import Program, Programs, free_ports
+from loadtest.overhead.programs import Program, Programs
 from loadtest.overhead.upstream import MODEL
+from loadtest.processes import KVHOME, free_ports
 from loadtest.scale.bench import Bench, Finding, status
 from loadtest.traffic.agent import Client, Shape, session
 from loadtest.traffic.habits import HABITS

@@ -7,7 +7,6 @@ import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
@@ -17,10 +16,10 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 
+from loadtest.processes import KVHOME, free_port
 from router import engines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KVHOME = [sys.executable, "-m", "kvhome"]
 WAIT_S = 600
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -162,7 +161,7 @@ class Cluster(contextlib.ExitStack):
     def _start(
         self, name: str, command: Sequence[object], port: int = 0, **variables: str
     ) -> tuple[subprocess.Popen[bytes], int, Path]:
-        port = port or _free_port()
+        port = port or free_port()
         log = self.directory / f"{name}-{port}.log"
         with log.open("ab") as file:
             popen = subprocess.Popen(
@@ -205,14 +204,9 @@ class Cluster(contextlib.ExitStack):
 
     def gateway(self, nodes: Sequence[Engine], pool: Program) -> tuple[str, str]:
         """The URLs of its data port and its admin port."""
-        admin_port = _free_port()
+        admin_port = free_port()
         command = [*KVHOME, "serve", "--pool", pool.address, "--admin-port", str(admin_port)]
         command += [word for node in nodes for word in ("--node", node.url)]
         gateway = Program(*self._start("gateway", command))
         self.callback(gateway.kill)
         return gateway.ready().url, f"http://127.0.0.1:{admin_port}"
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        return int(trial.getsockname()[1])

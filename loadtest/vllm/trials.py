@@ -11,7 +11,8 @@ from typing import NamedTuple
 import psutil
 
 from kvpool.adapter import names
-from loadtest.vllm.cluster import KVHOME, WAIT_S, Cluster, Engine, Failed, Program, Reply, chat, get
+from loadtest.processes import KVHOME
+from loadtest.vllm.cluster import WAIT_S, Cluster, Engine, Failed, Program, Reply, chat, get
 
 _NOUNS = ["mill", "river", "bridge", "barge", "market", "farm", "orchard", "forge", "harbour"]
 _TOKENS_PER_NOTE = 8.4

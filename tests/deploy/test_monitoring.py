@@ -10,9 +10,9 @@ import aiohttp
 import pytest
 import yaml
 
-from loadtest.llama.cluster import KVHOME
+from loadtest.processes import KVHOME, free_port
 from tests.discovery.programs import running
-from tests.needs import ROOT, free_port, program
+from tests.needs import ROOT, program
 
 RULES = ROOT / "deploy/prometheus/alerts.yml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yml")

@@ -3,9 +3,10 @@ import subprocess
 
 import pytest
 
+from loadtest.processes import free_port
 from loadtest.simulated import SimulatedNode
 from tests.discovery.watching import QUICK, complains, reaches, states, up
-from tests.needs import free_port, program
+from tests.needs import program
 
 
 class NameServer:

@@ -10,10 +10,10 @@ import trustme
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from loadtest.processes import free_port
 from router.discovery.kube_objects import EndpointSlice, Pod
 from tests.discovery.watching import QUICK, complains, reaches, states
 from tests.gateway.rig import until
-from tests.needs import free_port
 
 
 def pod(name, node=None, version="1", ready="True", ports=None, phase="Running", **metadata):

@@ -5,12 +5,12 @@ import signal
 
 import psutil
 
-from loadtest.llama.cluster import KVHOME
+from loadtest.processes import KVHOME, free_port
 from loadtest.simulated import Profile, SimulatedNode
 from tests.discovery.programs import running
 from tests.discovery.watching import QUICK, complains, reaches, states, up, write_nodes
 from tests.gateway.rig import Caller, turn, until
-from tests.needs import free_port, program
+from tests.needs import program
 
 
 async def served_by(gateway):

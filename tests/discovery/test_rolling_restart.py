@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
-from loadtest.llama.cluster import KVHOME, Cluster
+from loadtest.llama.cluster import Cluster
 from loadtest.llama.tiny import write_tiny_model
+from loadtest.processes import KVHOME
 from router.core.books import Books
 from router.core.ledger import Split
 from router.core.records import TurnRecord

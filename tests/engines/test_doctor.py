@@ -7,10 +7,11 @@ from click.testing import CliRunner
 from kvhome.commands.doctor import doctor as command
 from loadtest.llama.cluster import Cluster
 from loadtest.llama.tiny import write_tiny_model
+from loadtest.processes import free_port
 from tests.engines.imitation import Imitation
 from tests.gateway.programs import kvhome
 from tests.gateway.rig import Rig
-from tests.needs import free_port, program
+from tests.needs import program
 
 
 async def doctor(*words):

@@ -9,8 +9,8 @@ from kvpool.adapter import link as link_module
 from kvpool.adapter import names
 from kvpool.sglang.metrics import Metrics
 from kvpool.sglang.pages import Pages
+from loadtest.processes import free_port
 from tests.engines.conftest import failures, frozen
-from tests.needs import free_port
 
 PAGE = 512
 HASHES = [hashlib.sha256(bytes([n])).hexdigest() for n in range(12)]

@@ -13,8 +13,8 @@ from kvpool.vllm import mover as mover_module
 from kvpool.vllm.lora import Lora
 from kvpool.vllm.mover import Chain, Mover
 from kvpool.vllm.pace import Pace
+from loadtest.processes import free_port
 from tests.engines.conftest import failures, frozen, until
-from tests.needs import free_port
 
 CHUNK, SLOTS = 1024, 64
 

@@ -8,8 +8,9 @@ import signal
 import subprocess
 import sys
 
+from loadtest.processes import free_port
 from tests.gateway.rig import Caller, until
-from tests.needs import free_port, program
+from tests.needs import program
 
 KVHOME = (sys.executable, "-m", "kvhome")
 

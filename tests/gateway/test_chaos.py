@@ -7,11 +7,11 @@ import random
 
 import pytest
 
+from loadtest.processes import free_port
 from loadtest.simulated import Profile, SimulatedNode
 from tests.gateway.nodes import DONE
 from tests.gateway.programs import KVHOME, Daemon, Valkey
 from tests.gateway.rig import text, turn, until
-from tests.needs import free_port
 
 SYSTEM = text("system", 4000)
 FAULTS = 14

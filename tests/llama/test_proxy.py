@@ -8,8 +8,8 @@ import pytest
 
 from kvpool.errors import PoolError
 from kvpool.server import PoolServer
+from loadtest.processes import free_port
 from tests.llama.rig import ROUTES, eventually, metric, prose
-from tests.needs import free_port
 
 _VARYING = re.compile(
     rb'"(\w*id|created\w*|completed_at)":("[^"]*"|\d+)|"timings":\{[^}]*\}|"\w*cache\w*":\d+'

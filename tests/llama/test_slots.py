@@ -7,8 +7,8 @@ import pytest
 
 from kvpool.client import Namespace
 from kvpool.server import PoolServer
+from loadtest.processes import free_port
 from tests.llama.rig import ROUTES, eventually, metric, prose
-from tests.needs import free_port
 
 NEVER = 3600
 

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from loadtest.pool import backends
-from loadtest.pool.processes import Processes
+from loadtest.processes import Processes
 from tests.needs import program
 from tests.pool.rig import Rig
 

@@ -18,7 +18,7 @@ import aiohttp
 from loadtest.llama.cluster import Cluster, drain
 from loadtest.llama.tiny import write_tiny_model
 from loadtest.pool import backends
-from loadtest.pool.processes import Host
+from loadtest.processes import Host
 from tests.llama.rig import Chat, prose
 
 SESSIONS = 3

@@ -14,7 +14,7 @@ from kvpool.errors import PoolError
 from kvpool.stores.urls import StoreUrl
 from kvpool.types import tenant_salt
 from loadtest.pool import backends
-from loadtest.pool.processes import KVHOME, free_port
+from loadtest.processes import KVHOME, free_port
 from tests.needs import program
 from tests.pool.rig import BLOCK, SPACE, chain, save
 

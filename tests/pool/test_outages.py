@@ -13,7 +13,7 @@ from kvpool.client import Match
 from kvpool.index.redis import KEYS, PREFIX
 from kvpool.server import SERVICE_NAME
 from loadtest.pool import backends
-from loadtest.pool.processes import free_port
+from loadtest.processes import free_port
 from loadtest.simulated import SimulatedNode
 from tests.gateway import rig as gateway
 from tests.needs import program

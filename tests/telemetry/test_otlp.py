@@ -11,10 +11,10 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from kvpool.server import PoolServer
+from loadtest.processes import free_port
 from tests.gateway.nodes import ScriptedNode, answer, hang, status
 from tests.gateway.programs import Daemon
 from tests.gateway.rig import text, turn, until
-from tests.needs import free_port
 from tests.report.traffic import observer, simulated
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"

@@ -1,7 +1,9 @@
 """Starts servers as real processes, and ends them."""
 
 import contextlib
+import itertools
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,16 +18,22 @@ from typing import NamedTuple, Self
 START_S = 120
 KVHOME = [sys.executable, "-m", "kvhome"]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        trials = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [trial.getsockname()[1] for trial in trials]
+# Below the range from which the system hands out ports, so that nothing takes one by chance
+# before its server has started, or while that is down.
+_PORTS = range(12_000, 30_000)
+_turns = itertools.count(secrets.choice(_PORTS))
 
 
 def free_port() -> int:
-    return free_ports(1)[0]
+    for turn in itertools.islice(_turns, len(_PORTS)):
+        port = _PORTS[turn % len(_PORTS)]
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
+
+
+def free_ports(count: int) -> list[int]:
+    return [free_port() for _ in range(count)]
 
 
 class Host(NamedTuple):
