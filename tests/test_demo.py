@@ -11,8 +11,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from loadtest.processes import free_port
 from loadtest.traffic.habits import HABITS
-from tests import needs
 
 DEMO = [sys.executable, "-m", "kvhome", "demo"]
 MUST_MOVE = {
@@ -46,7 +46,7 @@ def moving(admin):
 
 
 def test_it_moves_the_metrics_and_ends_cleanly_at_ctrl_c(tmp_path):
-    port = needs.free_port()
+    port = free_port()
     admin, wanted = f"http://127.0.0.1:{port}", MUST_MOVE | set(HABITS[1:])
     with start(tmp_path, "--admin-port", str(port), "--json", "--drain-after", "3") as demo:
         try:

@@ -7,7 +7,7 @@ import itertools
 import os
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -41,9 +41,14 @@ class Directory:
         return await self._on_thread(lambda: [name for name in names if not self._holds(name)])
 
     async def names(self) -> AsyncIterator[list[str]]:
-        with await self._on_thread(lambda: os.scandir(self.root)) as files:
-            while page := await self._on_thread(lambda: list(itertools.islice(files, PAGE))):
-                yield [file.name for file in page if NAME.fullmatch(file.name)]
+        # A generator, so that a cancelled listing is closed only once its thread has let go.
+        def listing() -> Iterator[str]:
+            with os.scandir(self.root) as files:
+                yield from (file.name for file in files if NAME.fullmatch(file.name))
+
+        names = listing()
+        while page := await self._on_thread(lambda: list(itertools.islice(names, PAGE))):
+            yield page
 
     async def delete(self, names: Sequence[str]) -> None:
         def unlink() -> None:

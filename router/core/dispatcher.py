@@ -127,7 +127,7 @@ class Dispatcher:
             if pinned.name in tried:
                 raise Refusal(503, "no_node", "The node that holds the previous response failed.")
             return Choice(pinned)
-        if not tried:
+        if not tried and turn.node is None:
             turn.demand.home = turn.thread.session.home
         return self.choose_for(turn.demand, turn.prompt.model, tried)
 

@@ -25,6 +25,7 @@ from router.settings import Settings
 log = logging.getLogger(__name__)
 
 _NODE_ERRORS = frozenset({500, 502, 503, 504})
+_ABSENCES = frozenset({"connect", "node_down"})
 _NOT_ABOUT_THE_PROMPT = frozenset({401, 403, 429, 502, 503, 504})
 
 
@@ -66,6 +67,7 @@ class Journey:
     async def run(self) -> None:
         services, call = self._services, self._call
         tried: list[str] = []
+        absent: list[str] = []
         erring: list[Node] = []
         attempts_left = services.settings.retries.attempts
         services.retry_budget.request()
@@ -81,12 +83,14 @@ class Journey:
                 if relay and (call.status or not (reason or self._may_fare_better(relay))):
                     return self._finish(node, relay, reason, erring)
                 tried.append(node.name)
+                if reason in _ABSENCES:
+                    absent.append(node.name)
                 attempts_left -= relay is not None and not self.searches
                 if reason:
                     self._blame(node, reason)
                 elif relay and relay.status in _NODE_ERRORS:
                     erring.append(node)
-                choice = await self._next(tried, reason) if attempts_left > 0 else None
+                choice = await self._next(tried, absent, reason) if attempts_left > 0 else None
                 if choice:
                     services.accounts.incident("retry", reason or "status")
             if relay is None or reason:
@@ -124,7 +128,7 @@ class Journey:
             if span:
                 span.end()
 
-    async def _next(self, tried: list[str], reason: str) -> Choice | None:
+    async def _next(self, tried: list[str], absent: list[str], reason: str) -> Choice | None:
         services = self._services
         now, retries = services.dispatcher.clock(), services.settings.retries
         # Leaving a node that is gone adds no load to the cluster, so only refusals are rationed.
@@ -137,6 +141,8 @@ class Journey:
             if not reason:
                 return None
         await services.prober.refresh()  # A node may have returned since its last probe.
+        # That includes those which this request found gone. Each gets one more chance.
+        tried[:] = [name for name in tried if absent.count(name) != 1]
         try:
             return await self._choose(tried)
         except Refusal:

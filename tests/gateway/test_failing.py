@@ -33,6 +33,21 @@ async def only_headers(request):
     await hang(request)
 
 
+async def test_a_request_goes_back_to_a_node_that_has_returned_meanwhile(rig):
+    cluster = await rig.cluster(2, health__interval_s=60)
+    home = await cluster.home_of("a")
+    (other,) = set(cluster.nodes) - {home}
+
+    async def fail_once_home_is_back(request):
+        await home.start()
+        return await reset(request)
+
+    other.handle = fail_once_home_is_back
+    await home.kill()
+    reply = await cluster.send(chat("hi"), session="a")
+    assert (reply.status, reply.node, reply.route) == (200, home.name, "home")
+
+
 async def test_load_ends_at_zero_after_every_kind_of_exit(rig):
     cluster = await rig.cluster(
         timeouts__first_byte_s=0.3, timeouts__idle_s=0.3, health__request_failures=1000

@@ -75,7 +75,9 @@ async def test_sighup_reloads_and_a_bad_file_changes_nothing(rig, serve, tmp_pat
 
 async def test_workers_share_sessions_and_one_set_of_books(rig, serve):
     nodes = await rig.nodes(3, SimulatedNode, profile=Profile(model="m"))
-    gateway = await serve(*node_flags(nodes), "--workers", 2, fresh_connections=True)
+    # A busy machine makes nodes look slow, and then a move pays.
+    flags = ["--workers", 2, "--set", "weights.stickiness_s=60"]
+    gateway = await serve(*node_flags(nodes), *flags, fresh_connections=True)
 
     async def session(index, numbers):
         name = f"s{index}" if index % 2 else None

@@ -14,8 +14,8 @@ from tests.gateway.programs import Valkey
 from tests.gateway.rig import chat, text, turn, until
 
 SYSTEM = text("system", 8000)
-PATIENT = {"timeouts__sync_s": 1}
-"""So that a test on a busy machine does not depend on Redis answering in 5 ms."""
+PATIENT = {"timeouts__sync_s": 1, "weights__stickiness_s": 60}
+"""On a busy machine Redis takes over 5 ms, and nodes look so slow that a move pays."""
 
 
 @pytest.fixture

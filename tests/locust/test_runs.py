@@ -12,9 +12,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from loadtest import locustfiles
+from loadtest.processes import free_port
 from loadtest.simulated import SimulatedNode
 from router.settings import Access
-from tests import needs
 from tests.simulated.cluster import cluster
 
 AGENTS = str(Path(locustfiles.__file__).with_name("agents.py"))
@@ -65,7 +65,7 @@ async def test_a_headless_run_agrees_with_the_ledger(tmp_path):
 
 
 async def test_workers_share_the_sessions_and_a_missed_threshold_fails(tmp_path):
-    port = needs.free_port()
+    port = free_port()
     master = f"--master --master-bind-host 127.0.0.1 --master-bind-port {port} --expect-workers 2"
     worker = ("locust", "-f", AGENTS, "--worker", "--master-port", str(port))
     flags = f"{QUICK} --sessions 5 --subagent-share 0 --id-share 0.5 --dialect messages"
@@ -122,7 +122,7 @@ async def test_bad_input_is_named_and_sends_nothing(tmp_path):
 
 
 async def test_the_web_form_starts_a_run_and_a_tab_shows_its_figures(tmp_path):
-    port = needs.free_port()
+    port = free_port()
     web_ui, shown = f"http://127.0.0.1:{port}", {}
     command = ("locust", "-f", AGENTS, "--web-host", "127.0.0.1", "--web-port", str(port))
     async with cluster(2) as rig, running(tmp_path, *command), asyncio.timeout(60):

@@ -13,6 +13,7 @@ from loadtest.traffic.habits import HABITS
 from loadtest.traffic.player import play, send
 from loadtest.traffic.score import Score
 from loadtest.traffic.wire import DIALECTS
+from router.weights import Weights
 from tests.simulated.cluster import cluster, until
 
 
@@ -75,9 +76,10 @@ async def test_sessions_stay_home_though_a_node_dies_and_returns_empty():
 
 async def test_a_drained_nodes_sessions_load_from_the_pool(tmp_path):
     shape = Shape(result_bytes=8000, output_tokens=4, subagent_share=0)
+    only_by_force = Weights(stickiness_s=60, pool_stickiness_s=60)
     async with (
         PoolServer(tmp_path) as pool,
-        cluster(2, Profile(block_tokens=512), pool=pool.address) as rig,
+        cluster(2, Profile(block_tokens=512), pool=pool.address, weights=only_by_force) as rig,
     ):
         agents = Agents(rig, [Client()] * 6, shape)
         for _ in range(3):
