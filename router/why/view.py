@@ -14,7 +14,8 @@ def describe(row: Row) -> Iterator[str]:
         place = _PLACES.get(str(row.at), f"at message {row.at}")
         cause = f"{row.cause} ({row.detail})" if row.detail else row.cause
         lost = f"{row.lost_tokens:,} of {row.prompt_tokens:,} tokens lost"
-        yield f"line {row.line}: {cause} {place}, {lost}"
+        named = cause if row.cause == row.at else f"{cause} {place}"
+        yield f"line {row.line}: {named}, {lost}"
         facts = [row.client, row.model, row.session and f"session {row.session}"]
         facts.append(f"against line {row.previous_line}" if row.previous_line else None)
         yield "  " + ", ".join(printable(fact) for fact in facts if fact and fact != "unknown")
