@@ -210,6 +210,7 @@ class Prober:
         # The first is vLLM's and SGLang's, the second llama.cpp's.
         lengths = (m.get("max_model_len") or field_of(m.get("meta"), "n_ctx") for m in watch.models)
         watch.context_tokens = min((n for n in lengths if isinstance(n, int)), default=None)
+        watch.node.sends_timings = any(m.get("owned_by") == "llamacpp" for m in watch.models)
         names = {model["id"] for model in watch.models}
         for model in watch.models:
             if isinstance(aliases := model.get("aliases"), list):

@@ -57,6 +57,8 @@ class Node:
         """None if it lists none, and so may serve any."""
         self.namespace: str | None = None
         """Which KV it can load from the pool, if any."""
+        self.sends_timings = False
+        """Whether its streams count tokens unasked, in `timings`, which asking would move."""
         self.residency = Residency()
         self.residency.capacity = spec.capacity_tokens
         self.prefill = Speed(10_000)

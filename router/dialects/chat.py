@@ -38,8 +38,17 @@ class _Usage(Struct, gc=False):
     prompt_tokens_details: CachedTokens | None = None
 
 
+class _Timings(Struct, gc=False):
+    """llama.cpp's counts."""
+
+    cache_n: int
+    prompt_n: int
+    predicted_n: int
+
+
 class _Reply(Struct, gc=False):
     usage: _Usage | None = None
+    timings: Raw = ABSENT
 
 
 _decode_reply = msgspec.json.Decoder(_Reply).decode
@@ -62,7 +71,11 @@ class Chat(Dialect):
         return conversation(settings, body.tools, ABSENT, body.messages), b""
 
     def usage(self, reply: bytes, so_far: Usage | None) -> Usage | None:
-        usage = _decode_reply(reply).usage
+        decoded = _decode_reply(reply)
+        usage = decoded.usage
+        if usage is None and decoded.timings:
+            told = msgspec.json.decode(decoded.timings, type=_Timings)
+            return checked(told.cache_n + told.prompt_n, told.cache_n, told.predicted_n) or so_far
         if usage is None:
             return so_far
         details = usage.prompt_tokens_details

@@ -18,6 +18,7 @@ _EDGE = 1 << 16
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _USAGE_KEY = re.compile(r'"(?:usage|meta_info)"\s*:\s*(?=\{)')
 _ID_KEY = re.compile(rb'"id"\s*:\s*"(resp_[^"\\]{1,200})"')
+_TIMINGS = b'"cache_n"'
 _UNREADABLE = (ValueError, RecursionError)
 
 
@@ -41,7 +42,7 @@ class Meter:
 
     def _read(self, document: bytes) -> None:
         try:
-            if self.dialect.usage_marker in document:
+            if self.dialect.usage_marker in document or _TIMINGS in document:
                 self.usage = self.dialect.usage(document, self.usage)
             if self.dialect.stores_responses and self.response_id is None:
                 self.response_id = response_id(document)
@@ -114,7 +115,7 @@ class EventMeter(Meter):
                 return data
             data = bytes(held[:end])
             del held[:end]
-        if self._marker in data or self._needs_id or self._skipping:
+        if self._marker in data or _TIMINGS in data or self._needs_id or self._skipping:
             return self._read_events(data)
         return data
 
@@ -137,7 +138,7 @@ class EventMeter(Meter):
         return b"".join(kept) + data[start:]
 
     def _keep(self, event: bytes) -> bool:
-        if self._marker not in event and not self._needs_id:
+        if self._marker not in event and _TIMINGS not in event and not self._needs_id:
             return True
         document = b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
         before = self.usage

@@ -48,7 +48,8 @@ class Services:
 
 class Journey:
     __slots__ = (
-        "_call", "_fields", "_outgoing", "_relay", "_repaired", "_services", "_turn", "searches",
+        "_call", "_fields", "_may_ask", "_outgoing", "_relay", "_repaired", "_services", "_turn",
+        "searches",
     )  # fmt: skip
 
     def __init__(self, services: Services, call: Call, turn: Turn, fields: Body | None) -> None:
@@ -58,6 +59,7 @@ class Journey:
         self._call = call
         self._turn = turn
         self._fields = fields
+        self._may_ask = True
         self._relay: Relay | None = None
         self._repaired: Repaired | None = None
         if services.repairs.repairer.on and call.dialect.operation:
@@ -106,7 +108,7 @@ class Journey:
         call, self._repaired = self._call, repaired
         call.is_repaired = repaired is not None and not repaired.dry_run
         body = repaired.body if repaired else None
-        self._outgoing = self._services.composer.body(call, self._fields, body)
+        self._outgoing = self._services.composer.body(call, self._fields, body, self._may_ask)
 
     async def _choose(self, tried: list[str]) -> Choice:
         services, turn, trace = self._services, self._turn, self._call.trace
@@ -153,6 +155,9 @@ class Journey:
         if self._repaired and not repairs.pays_at(node, turn):
             services.repairs.lapse(call, turn, self._fields, self._repaired)
             self._compose(None)
+        if self._may_ask == node.sends_timings:
+            self._may_ask = not node.sends_timings
+            self._compose(self._repaired)
         services.dispatcher.place(turn, choice)
         call.headers = b"x-kvhome-node: %b\r\n" % node.name.encode()
         tag, has_adapter = 0, False

@@ -138,7 +138,7 @@ def test_an_event_too_long_to_hold_passes_and_the_next_is_read(cuts):
     ("name", "path", "usage"),
     [
         ("llama-cpp/chat-stream-usage", CHAT, Usage(2072, 2042, 3)),
-        ("llama-cpp/chat-stream-no-usage", CHAT, None),
+        ("llama-cpp/chat-stream-no-usage", CHAT, Usage(2072, 2042, 3)),
         ("llama-cpp/messages-stream", MESSAGES, Usage(2072, 2042, 3)),
         ("llama-cpp/responses-stream", RESPONSES, Usage(2035, 2009, 3)),
         ("vllm/chat_stream", CHAT, Usage(2099, 2048, 4)),

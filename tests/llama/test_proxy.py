@@ -1,6 +1,7 @@
 """The agent as an HTTP intermediary."""
 
 import asyncio
+import json
 import re
 
 import aiohttp
@@ -9,8 +10,11 @@ import pytest
 from kvpool.errors import PoolError
 from kvpool.server import PoolServer
 from loadtest.processes import free_port
+from router.gateway import Gateway
+from router.settings import NodeSettings, Settings
 from tests.llama.rig import ROUTES, eventually, metric, prose
 
+USER = {"role": "user", "content": "hello"}
 _VARYING = re.compile(
     rb'"(\w*id|created\w*|completed_at)":("[^"]*"|\d+)|"timings":\{[^}]*\}|"\w*cache\w*":\d+'
     rb'|"input_tokens":\d+'
@@ -31,6 +35,23 @@ async def test_replies_are_the_engines_own_in_every_dialect(rig):
                     )
             assert replies[0] == replies[1]
             assert replies[0][0] == 200
+
+
+@pytest.mark.parametrize("route", ["chat/completions", "completions"])
+async def test_through_the_gateway_a_stream_keeps_its_timings_and_is_accounted(rig, route):
+    settings = Settings(nodes=[NodeSettings(url=rig.engine().url)], port=0, admin_port=0)
+    body = {"prompt": "hello"} if route == "completions" else {"messages": [USER]}
+    body |= {"model": "model", "stream": True, "max_tokens": 3}
+    async with Gateway(settings) as gateway:
+        for _ in range(2):
+            async with rig.http.post(f"{gateway.url}/v1/{route}", json=body) as reply:
+                last = json.loads((await reply.read()).split(b"data: ")[-2])
+        async with rig.http.get(gateway.admin_url + "/api/ledger") as reply:
+            ledger = await reply.json()
+    timings = last["timings"]
+    assert last["choices"][0]["finish_reason"]
+    assert ledger["prompt_tokens"] == 2 * (timings["cache_n"] + timings["prompt_n"])
+    assert ledger["tokens"]["cached"] == timings["cache_n"] > 0
 
 
 async def test_only_the_engines_data_routes_are_reachable(rig):
