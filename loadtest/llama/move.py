@@ -10,6 +10,9 @@ import click
 from loadtest.llama.cluster import Cluster, Node, drain
 from loadtest.llama.talk import Reply, ask, default_model, notes, program
 
+_FAST_ON_A_CPU = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+"""Without these, a turn of a few tokens takes the default model seconds, at home too."""
+
 
 def _measure(cluster: Cluster, model: Path, tokens: int, flags: list[str]) -> dict[str, Reply]:
     pool = cluster.pool()
@@ -55,7 +58,7 @@ async def _computed(node: Node) -> float:
 @click.argument("engine_flags", nargs=-1)
 def main(tokens: int, model: Path | None, llama_server: str, engine_flags: tuple[str, ...]) -> None:
     llama_server = program(llama_server)
-    flags = ["-c", str(2 * tokens + 2048), *engine_flags]
+    flags = ["-c", str(2 * tokens + 2048), *([] if model else _FAST_ON_A_CPU), *engine_flags]
     model = model or default_model()
     with (
         tempfile.TemporaryDirectory() as directory,
