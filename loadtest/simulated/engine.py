@@ -138,7 +138,8 @@ class Engine:
 
     async def flush(self) -> tuple[int, int]:
         """Waits for the saves under way, and returns how many worked and how many failed."""
-        results = await asyncio.shield(asyncio.gather(*self._saves))
+        done = (await asyncio.wait(self._saves))[0] if self._saves else ()
+        results = [not save.cancelled() and save.result() for save in done]
         return sum(results), len(results) - sum(results)
 
     async def stop(self) -> None:

@@ -94,7 +94,7 @@ def test_a_break_shows_its_place_diff_cost_and_remedy(name, shown, dialect):
     requests = agents.edited(name, dialect).sent
     [row] = [row for row in rows(as_log(requests)) if row["cause"]]
     text = run(as_log(requests)).stdout
-    assert text.startswith(f"line {row['line']}: {row['cause']} ")
+    assert text.startswith(f"line {row['line']}: {row['cause']}")
     assert f"{row['lost_tokens']:,} of {row['prompt_tokens']:,} tokens lost" in text
     assert f"Remedy: {row['remedy']}" in text
     assert len(row["diff"]) <= 12

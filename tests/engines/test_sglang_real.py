@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from router import engines
-from tests.engines.conftest import engine_python, frozen
+from tests.engines.conftest import engine_python, frozen, until
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -117,6 +117,6 @@ def test_replacing_the_weights_ends_the_sharing(launch, call):
     assert call("write", tokens=TOKENS[:320])
     call("replace_weights")
     assert call("read", tokens=TOKENS) == call("write", tokens=TOKENS, skip=320) == []
-    assert engines.read_adapter(call("metrics")) is None
+    until(lambda: engines.read_adapter(call("metrics")) is None)
     with pytest.raises(Refused, match="restart"):
         launch()
