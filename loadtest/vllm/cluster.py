@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 
-from loadtest.processes import KVHOME, free_port
+from loadtest.processes import KVHOME, Process, free_port
 from router import engines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,21 +79,10 @@ def chat(url: str, messages: Sequence[Mapping[str, str]], session: str, **fields
 
 
 @dataclass
-class Program:
+class Program(Process):
     """The leader of a process group, since vLLM's engine and workers are its children."""
 
-    popen: subprocess.Popen[bytes]
-    port: int
-    log: Path
     killed: bool = False
-
-    @property
-    def address(self) -> str:
-        return f"127.0.0.1:{self.port}"
-
-    @property
-    def url(self) -> str:
-        return f"http://{self.address}"
 
     def processes(self) -> list[psutil.Process]:
         leader = psutil.Process(self.popen.pid)

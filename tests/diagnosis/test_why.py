@@ -6,11 +6,11 @@ import os
 import pty
 import re
 import subprocess
-import sys
 import tracemalloc
 
 import pytest
 
+from loadtest.processes import KVHOME
 from router import request_log
 from router.core.clients import client_of
 from router.why import examiner, log
@@ -19,8 +19,6 @@ from tests.diagnosis import agent as agents
 from tests.diagnosis.agent import Agent
 from tests.diagnosis.judging import as_log, rows, run
 from tests.diagnosis.talk import PATHS, Item
-
-KVHOME = [sys.executable, "-m", "kvhome"]
 
 
 def labels(found):

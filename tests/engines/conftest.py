@@ -1,7 +1,6 @@
 import contextlib
 import os
 import secrets
-import signal
 import sys
 import time
 
@@ -19,15 +18,6 @@ def until(condition, timeout_s=20):
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.005)
     return result
-
-
-@contextlib.contextmanager
-def frozen(program):
-    program.popen.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        program.popen.send_signal(signal.SIGCONT)
 
 
 def engine_python(variable):

@@ -10,7 +10,7 @@ from kvpool.adapter import names
 from kvpool.sglang.metrics import Metrics
 from kvpool.sglang.pages import Pages
 from loadtest.processes import free_port
-from tests.engines.conftest import failures, frozen
+from tests.engines.conftest import failures
 
 PAGE = 512
 HASHES = [hashlib.sha256(bytes([n])).hexdigest() for n in range(12)]
@@ -91,7 +91,7 @@ def test_no_failure_reaches_sglang(rank):
 
 def test_saves_behind_a_stalled_one_are_dropped(rank, pool):
     pages = rank(save_deadline_s=0.5)
-    with frozen(pool):
+    with pool.paused():
         assert [save(pages, 0, 2), save(pages, 0, 2)] == [0, 0]
     assert failures(pages.link) == {"deadline": 1, "saves_full": 1}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from router import engines
-from tests.engines.conftest import engine_python, frozen, until
+from tests.engines.conftest import engine_python, until
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -92,7 +92,7 @@ def test_ranks_salts_weights_and_layouts_keep_pages_apart(launch, call):
 
 def test_a_hung_pool_is_a_miss_and_ends_no_thread(launch, call, pool):
     launch(settings={"lookup_deadline_s": 0.3, "save_deadline_s": 0.3})
-    with frozen(pool):
+    with pool.paused():
         assert call("write", tokens=TOKENS) == call("read", tokens=TOKENS) == []
     assert call("dead_threads") == []
 

@@ -14,7 +14,7 @@ from kvpool.vllm.lora import Lora
 from kvpool.vllm.mover import Chain, Mover
 from kvpool.vllm.pace import Pace
 from loadtest.processes import free_port
-from tests.engines.conftest import failures, frozen, until
+from tests.engines.conftest import failures, until
 
 CHUNK, SLOTS = 1024, 64
 
@@ -176,7 +176,7 @@ def test_a_pool_that_is_down_is_a_counted_miss(server):
 
 def test_a_hung_pool_delays_one_request_and_then_none(server, pool):
     node = server(lookup_deadline_s=0.2)
-    with frozen(pool):
+    with pool.paused():
         assert node.hits(node.begin(keys("a", 3))) == []
         until(lambda: node.link.hanging)
         second = node.begin(keys("b", 3))
@@ -190,7 +190,7 @@ def test_nothing_is_written_to_a_slot_after_a_missed_deadline(server, pool):
     chain = node.begin(keys("a", 3))
     until(lambda: chain.stored)
     hits = node.hits(chain)
-    with frozen(pool):
+    with pool.paused():
         assert node.fetch(chain, hits) == [] != hits
     time.sleep(0.3)
     assert not any(node.host)
@@ -199,7 +199,7 @@ def test_nothing_is_written_to_a_slot_after_a_missed_deadline(server, pool):
 
 def test_saves_past_the_limit_are_dropped_and_counted(server, pool):
     node = server(pending_save_bytes=5 * CHUNK)
-    with frozen(pool):
+    with pool.paused():
         first, second = (node.offer(node.begin(keys(name, 4))) for name in "ab")
         assert not node.outcome(second).success
     assert node.outcome(first).success

@@ -6,13 +6,10 @@ import json
 import os
 import signal
 import subprocess
-import sys
 
-from loadtest.processes import free_port
+from loadtest.processes import KVHOME, free_port
 from tests.gateway.rig import Caller, until
 from tests.needs import program
-
-KVHOME = (sys.executable, "-m", "kvhome")
 
 
 async def kvhome(*args, env=None):
