@@ -26,6 +26,7 @@ WINDOW_BYTES = 32 << 20
 _LOADS_AT_ONCE = 8
 _WINDOWS_AT_ONCE = 4
 _SHUN_S = 5.0
+_CONNECT_S = 3.0
 
 
 class Link:
@@ -45,11 +46,10 @@ class Link:
         self._thread = threading.Thread(target=self.loop.run_forever, name="kvhome", daemon=True)
         self._thread.start()
         try:
-            self.pool_up = self.run(self._mover.check()).result()
+            self.pool_up = self.run(self._connect()).result()
         except PoolError:
             self.close()
             raise
-        self.run(self._asker.stats())  # Connects, so that the first look-up need not.
 
     @property
     def hanging(self) -> bool:
@@ -156,6 +156,12 @@ class Link:
             if at < end or end == len(keys):
                 break
         return at
+
+    async def _connect(self) -> bool:
+        """Both clients, so that the first look-up need not."""
+        if answered := await self._mover.check():
+            await self._asker.stats(_CONNECT_S)
+        return answered
 
     async def _enter(self, gate: asyncio.Semaphore, ends_at: float) -> bool:
         try:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from kvpool.adapter import link as link_module
+from kvpool.client import ASK_DEADLINE_S
 from kvpool.vllm import mover as mover_module
 from kvpool.vllm.lora import Lora
 from kvpool.vllm.mover import Chain, Mover
@@ -182,6 +183,13 @@ def test_a_hung_pool_delays_one_request_and_then_none(server, pool):
         second = node.begin(keys("b", 3))
         assert node.mover.find(second, second.keys[0]) == "miss"
     assert failures(node.link)["deadline"] >= 1
+
+
+def test_a_link_that_has_started_leaves_no_call_behind_to_fail_later(link, pool):
+    idle = link()
+    with pool.paused():
+        time.sleep(ASK_DEADLINE_S + 0.2)
+    assert failures(idle) == {}
 
 
 def test_nothing_is_written_to_a_slot_after_a_missed_deadline(server, pool):
