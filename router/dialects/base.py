@@ -44,7 +44,6 @@ class Dialect:
     usage_on_request: ClassVar[bool] = False
     """Whether a stream reports usage only when the request asks."""
     usage_marker: ClassVar[bytes] = b'"usage"'
-    """A reply without these bytes holds no usage, and is not parsed."""
     token_marker: ClassVar[bytes] = b"data:"
     """The first event with these bytes brings the first token."""
     stores_responses: ClassVar[bool] = False
@@ -95,6 +94,10 @@ class Dialect:
 
     def previous_response(self, body: Any) -> str | None:
         return None
+
+    def mentions_usage(self, reply: bytes) -> bool:
+        """What does not is never parsed. For bytes, `find` is quicker than `in`."""
+        return reply.find(self.usage_marker) >= 0
 
     def usage(self, reply: bytes, so_far: Usage | None) -> Usage | None:
         """The usage after a whole reply, or one event's data. May raise `msgspec.DecodeError`."""

@@ -70,6 +70,9 @@ class Chat(Dialect):
         )
         return conversation(settings, body.tools, ABSENT, body.messages), b""
 
+    def mentions_usage(self, reply: bytes) -> bool:
+        return reply.find(self.usage_marker) >= 0 or reply.find(b'"cache_n"') >= 0
+
     def usage(self, reply: bytes, so_far: Usage | None) -> Usage | None:
         decoded = _decode_reply(reply)
         usage = decoded.usage

@@ -18,7 +18,6 @@ _EDGE = 1 << 16
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _USAGE_KEY = re.compile(r'"(?:usage|meta_info)"\s*:\s*(?=\{)')
 _ID_KEY = re.compile(rb'"id"\s*:\s*"(resp_[^"\\]{1,200})"')
-_TIMINGS = b'"cache_n"'
 _UNREADABLE = (ValueError, RecursionError)
 
 
@@ -42,7 +41,7 @@ class Meter:
 
     def _read(self, document: bytes) -> None:
         try:
-            if self.dialect.usage_marker in document or _TIMINGS in document:
+            if self.dialect.mentions_usage(document):
                 self.usage = self.dialect.usage(document, self.usage)
             if self.dialect.stores_responses and self.response_id is None:
                 self.response_id = response_id(document)
@@ -92,7 +91,7 @@ class EventMeter(Meter):
     def __init__(self, dialect: Dialect, hide_usage: bool) -> None:
         super().__init__(dialect)
         self._hide_usage = hide_usage
-        self._marker = dialect.usage_marker
+        self._has_usage = dialect.mentions_usage
         self._needs_id = dialect.stores_responses
         self._held = bytearray()
         self._skipping = False
@@ -115,7 +114,7 @@ class EventMeter(Meter):
                 return data
             data = bytes(held[:end])
             del held[:end]
-        if self._marker in data or _TIMINGS in data or self._needs_id or self._skipping:
+        if self._has_usage(data) or self._needs_id or self._skipping:
             return self._read_events(data)
         return data
 
@@ -138,7 +137,7 @@ class EventMeter(Meter):
         return b"".join(kept) + data[start:]
 
     def _keep(self, event: bytes) -> bool:
-        if self._marker not in event and _TIMINGS not in event and not self._needs_id:
+        if not (self._has_usage(event) or self._needs_id):
             return True
         document = b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:"))
         before = self.usage

@@ -15,7 +15,7 @@ from router.proxy import repairs
 from router.proxy.accounts import Accounts
 from router.proxy.call import Call
 from router.proxy.courier import Courier
-from router.proxy.outgoing import Composer
+from router.proxy.outgoing import Composer, Outgoing
 from router.proxy.pool_prices import PoolPrices
 from router.proxy.relay import Relay, failure
 from router.repair.repairer import Repaired
@@ -48,8 +48,7 @@ class Services:
 
 class Journey:
     __slots__ = (
-        "_call", "_fields", "_may_ask", "_outgoing", "_relay", "_repaired", "_services", "_turn",
-        "searches",
+        "_call", "_fields", "_outgoing", "_relay", "_repaired", "_services", "_turn", "searches",
     )  # fmt: skip
 
     def __init__(self, services: Services, call: Call, turn: Turn, fields: Body | None) -> None:
@@ -59,12 +58,10 @@ class Journey:
         self._call = call
         self._turn = turn
         self._fields = fields
-        self._may_ask = True
         self._relay: Relay | None = None
         self._repaired: Repaired | None = None
         if services.repairs.repairer.on and call.dialect.operation:
             self._repaired = services.repairs.apply(call, turn, fields)
-        self._compose(self._repaired)
 
     async def run(self) -> None:
         services, call = self._services, self._call
@@ -104,11 +101,14 @@ class Journey:
             if relay and not self._turn.answered and relay.status < 300 and relay.meter.usage:
                 self._account(relay)
 
-    def _compose(self, repaired: Repaired | None) -> None:
-        call, self._repaired = self._call, repaired
+    def _compose(self, node: Node) -> Outgoing:
+        services, call, turn = self._services, self._call, self._turn
+        if self._repaired and not repairs.pays_at(node, turn):
+            services.repairs.lapse(call, turn, self._fields, self._repaired)
+            self._repaired = None
+        repaired = self._repaired
         call.is_repaired = repaired is not None and not repaired.dry_run
-        body = repaired.body if repaired else None
-        self._outgoing = self._services.composer.body(call, self._fields, body, self._may_ask)
+        return services.composer.body(call, self._fields, repaired.body if repaired else None, node)
 
     async def _choose(self, tried: list[str]) -> Choice:
         services, turn, trace = self._services, self._turn, self._call.trace
@@ -152,12 +152,7 @@ class Journey:
 
     async def _attempt(self, choice: Choice) -> tuple[Relay | None, str]:
         services, call, turn, node = self._services, self._call, self._turn, choice.node
-        if self._repaired and not repairs.pays_at(node, turn):
-            services.repairs.lapse(call, turn, self._fields, self._repaired)
-            self._compose(None)
-        if self._may_ask == node.sends_timings:
-            self._may_ask = not node.sends_timings
-            self._compose(self._repaired)
+        self._outgoing = self._compose(node)
         services.dispatcher.place(turn, choice)
         call.headers = b"x-kvhome-node: %b\r\n" % node.name.encode()
         tag, has_adapter = 0, False
@@ -219,7 +214,7 @@ class Journey:
             return False
         self._services.repairs.withdraw(self._call, self._turn, self._repaired)
         self._services.accounts.incident("retry", "repair_refused")
-        self._compose(None)
+        self._repaired = None
         return True
 
     def _finish(self, node: Node, relay: Relay, reason: str, erring: list[Node]) -> None:

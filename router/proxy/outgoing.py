@@ -33,9 +33,7 @@ class Composer:
         if access.tenant_header:
             self._dropped |= {access.tenant_header.lower().encode()}
 
-    def body(
-        self, call: Call, fields: Body | None, repaired: bytes | None, may_ask: bool
-    ) -> Outgoing:
+    def body(self, call: Call, fields: Body | None, repaired: bytes | None, node: Node) -> Outgoing:
         data, hide_usage = repaired or call.plain, False
         if fields is None:
             if self.tenants.isolated and (call.dialect.operation or _may_be_json(call)):
@@ -43,7 +41,7 @@ class Composer:
                 raise Refusal(400, "unreadable_body", message)
             return Outgoing(call.data)
         wants_asking = fields.stream and self._ask_usage and call.dialect.usage_on_request
-        if wants_asking and may_ask and (asking := ask_for_usage(data, fields)):
+        if wants_asking and not node.sends_timings and (asking := ask_for_usage(data, fields)):
             data, hide_usage = asking, True
         if self.tenants.isolated:
             own = bytes(fields.cache_salt)
