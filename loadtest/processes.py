@@ -13,11 +13,14 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
+
+import psutil
 
 START_S = 120
 KVHOME = [sys.executable, "-m", "kvhome"]
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+"""Opens URLs without the environment's proxy."""
 # Below the range from which the system hands out ports, so that nothing takes one by chance
 # before its server has started, or while that is down.
 _PORTS = range(12_000, 30_000)
@@ -60,6 +63,16 @@ class Process:
     def url(self) -> str:
         return f"http://{self.address}"
 
+    def tree(self) -> list[psutil.Process]:
+        root = psutil.Process(self.popen.pid)
+        return [root, *root.children(recursive=True)]
+
+    def cpu_s(self) -> float:
+        return sum(sum(process.cpu_times()[:4]) for process in self.tree())
+
+    def resident_mib(self) -> float:
+        return float(sum(process.memory_info().rss for process in self.tree()) / (1 << 20))
+
     def kill(self) -> None:
         self.popen.kill()
         self.popen.wait()
@@ -68,17 +81,19 @@ class Process:
     def paused(self) -> Iterator[None]:
         self.popen.send_signal(signal.SIGSTOP)
         try:
+            # Until its last thread has stopped, it may still answer.
+            os.waitid(os.P_PID, self.popen.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
             yield
         finally:
             self.popen.send_signal(signal.SIGCONT)
 
-    def wait_for(self, url: str | None = None) -> Self:
+    def wait_for(self, url: str | None = None, within_s: float = START_S) -> Self:
         """Until the URL answers 200; without one, until the port is open."""
-        give_up = time.monotonic() + START_S
+        give_up = time.monotonic() + within_s
         while self.popen.poll() is None and time.monotonic() < give_up:
             try:
                 if url:
-                    _DIRECT.open(url, timeout=10).close()
+                    DIRECT.open(url, timeout=10).close()
                 else:
                     socket.create_connection((self.host, self.port)).close()
                 return self
@@ -86,6 +101,9 @@ class Process:
                 getattr(error, "close", lambda: None)()
                 time.sleep(0.05)
         raise RuntimeError(f"{self.log.stem} did not start:\n{self.log.read_text()[-2000:]}")
+
+
+P = TypeVar("P", bound=Process)
 
 
 class Processes(contextlib.ExitStack):
@@ -103,6 +121,13 @@ class Processes(contextlib.ExitStack):
         command: Sequence[object],
         environment: Mapping[str, str] | None = None,
     ) -> Process:
+        variables = {**os.environ, **(environment or {})}
+        return self.launch(Process, name, port, command, cwd=self.directory, env=variables)
+
+    def launch(
+        self, kind: type[P], name: str, port: int, command: Sequence[object], **options: Any
+    ) -> P:
+        """`options` go to `Popen`."""
         log = self.directory / f"{name}-{port}.log"
         with log.open("ab") as file:
             popen = subprocess.Popen(
@@ -110,10 +135,9 @@ class Processes(contextlib.ExitStack):
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                cwd=self.directory,
-                env={**os.environ, **(environment or {})},
+                **options,
             )
-        process = Process(popen, port, log, self.host.address)
+        process = kind(popen, port, log, self.host.address)
         self.callback(process.kill)
         return process
 
@@ -124,3 +148,11 @@ class Processes(contextlib.ExitStack):
 
     def pool(self, *flags: str, port: int = 0) -> Process:
         return self.kvhome("pool", "--dir", self.directory / "pool", *flags, port=port).wait_for()
+
+    def serve(self, nodes: Sequence[str], pool: str) -> tuple[str, str]:
+        """Starts a gateway, and returns the URLs of its data port and its admin port."""
+        admin_port = free_port()
+        flags = [word for url in nodes for word in ("--node", url)]
+        gateway = self.kvhome("serve", "--pool", pool, "--admin-port", admin_port, *flags)
+        admin = f"http://127.0.0.1:{admin_port}"
+        return gateway.wait_for(admin + "/readyz").url, admin

@@ -97,7 +97,7 @@ class Trial:
                     else cluster.engine(self.model, *flags)
                 )
                 command = [sys.executable, "-m", "loadtest.live.label", port, node.url]
-                labels.append(programs.start("label", port, command).wait_for())
+                labels.append(programs.run("label", port, command).wait_for())
             ours = ["--record-trace", str(self._recording)]
             ours += ["--pool", pool.address] if pool else []
             yield programs.gateway(router, [label.url for label in labels], ours)

@@ -1,7 +1,6 @@
 """Starts llama-servers, agents, a pool and a gateway as real processes."""
 
 import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,20 +45,9 @@ class Cluster(Processes):
     def node(self, model: Path, pool: Process | str, *engine_flags: str) -> Node:
         engine = self.engine(model, *engine_flags)
         flags = ["--engine", engine.url, "--slot-dir", self.slot_dir(engine.port)]
-        agent = self.kvhome("agent", *flags, "--pool", _target(pool))
+        target = pool if isinstance(pool, str) else pool.address
+        agent = self.kvhome("agent", *flags, "--pool", target)
         return Node(engine, agent.wait_for(agent.url + "/health"))
-
-    def gateway(self, nodes: Sequence[Node], pool: Process | str) -> tuple[str, str]:
-        """The URLs of its data port and its admin port."""
-        admin_port = free_port()
-        flags = [word for node in nodes for word in ("--node", node.url)]
-        gateway = self.kvhome("serve", "--pool", _target(pool), "--admin-port", admin_port, *flags)
-        admin = f"http://127.0.0.1:{admin_port}"
-        return gateway.wait_for(admin + "/readyz").url, admin
-
-
-def _target(pool: Process | str) -> str:
-    return pool if isinstance(pool, str) else pool.address
 
 
 def drain(node: Node, admin_url: str) -> None:

@@ -17,7 +17,7 @@ _FAST_ON_A_CPU = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
 def _measure(cluster: Cluster, model: Path, tokens: int, flags: list[str]) -> dict[str, Reply]:
     pool = cluster.pool()
     nodes = [cluster.node(model, pool, *flags) for _ in range(2)]
-    gateway, admin = cluster.gateway(nodes, pool)
+    gateway, admin = cluster.serve([node.url for node in nodes], pool.address)
     messages: list[dict[str, str]] = []
 
     def turn(question: str) -> Reply:

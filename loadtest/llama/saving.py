@@ -8,8 +8,6 @@ import statistics
 import time
 from pathlib import Path
 
-import psutil
-
 from kvpool.client import PoolClient
 from loadtest.llama.cluster import Cluster
 from loadtest.llama.talk import ask, notes
@@ -19,7 +17,7 @@ _SETTLE_S = 0.5
 
 
 def _cpu_s(processes: list[Process]) -> float:
-    return float(sum(sum(psutil.Process(p.popen.pid).cpu_times()[:2]) for p in processes))
+    return sum(process.cpu_s() for process in processes)
 
 
 async def measure(cluster: Cluster, model: Path, tokens: int, rounds: int) -> dict[str, float]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 import psutil
 
-from loadtest.processes import KVHOME, Process, free_ports
+from loadtest.processes import KVHOME, Process, Processes, free_ports
 
 PEER_PACKAGES = ("vllm-router==0.1.17", "smg==1.13.0")
 _PEER_COMMANDS = {
@@ -57,16 +57,6 @@ def install_peers(venv: Path) -> None:
 class Program(Process):
     admin_url: str = ""
 
-    def tree(self) -> list[psutil.Process]:
-        root = psutil.Process(self.popen.pid)
-        return [root, *root.children(recursive=True)]
-
-    def cpu_s(self) -> float:
-        return sum(sum(process.cpu_times()[:4]) for process in self.tree())
-
-    def resident_mib(self) -> float:
-        return float(sum(process.memory_info().rss for process in self.tree()) / (1 << 20))
-
     def kill(self) -> None:
         if self.popen.poll() is None:
             for child in self.tree()[1:]:
@@ -75,17 +65,15 @@ class Program(Process):
         super().kill()
 
 
-class Programs(contextlib.ExitStack):
-    """Kills all that it started when the `with` block ends."""
-
+class Programs(Processes):
     def __init__(self, directory: Path, peers: Path | None = None) -> None:
-        super().__init__()
-        self._directory, self._peers = directory, peers
+        super().__init__(directory)
+        self._peers = peers
 
     def upstreams(self, count: int = 1) -> list[str]:
         ports = free_ports(count)
         command = [sys.executable, "-m", "loadtest.overhead.upstream", *ports]
-        self.start("upstream", ports[-1], command).wait_for()
+        self.run("upstream", ports[-1], command).wait_for()
         return [f"http://127.0.0.1:{port}" for port in ports]
 
     def gateway(self, name: str, nodes: Sequence[str], kvhome_flags: Sequence[str] = ()) -> Program:
@@ -95,7 +83,7 @@ class Programs(contextlib.ExitStack):
         if name == "kvhome":
             command = [*KVHOME, "serve", "--port", port, "--admin-port", second_port]
             command += [word for url in nodes for word in ("--node", url)]
-            program = self.start(name, port, [*command, *kvhome_flags])
+            program = self.run(name, port, [*command, *kvhome_flags])
             program.admin_url = f"http://127.0.0.1:{second_port}"
             return program.wait_for(program.admin_url + "/readyz")
         assert self._peers is not None
@@ -104,26 +92,16 @@ class Programs(contextlib.ExitStack):
         command = [self._peers / "bin" / executable, *flags, "--log-level", "error"]
         command += ["--host", "127.0.0.1", "--port", port, "--worker-urls", *nodes]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", second_port]
-        program = self.start(name, port, command)
+        program = self.run(name, port, command)
         return program.wait_for(program.url + "/readiness")
 
     def _haproxy(self, port: int, nodes: Sequence[str]) -> Program:
-        config = self._directory / "haproxy.cfg"
+        config = self.directory / "haproxy.cfg"
         servers = (f"  server n{i} {url.removeprefix('http://')}\n" for i, url in enumerate(nodes))
         config.write_text(_HAPROXY.format(port=port) + "".join(servers))
-        return self.start("haproxy", port, ["haproxy", "-db", "-f", config]).wait_for()
+        return self.run("haproxy", port, ["haproxy", "-db", "-f", config]).wait_for()
 
-    def start(self, name: str, port: int, command: Sequence[object]) -> Program:
-        log = self._directory / f"{name}-{port}.log"
-        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        with log.open("wb") as file:
-            popen = subprocess.Popen(
-                [str(word) for word in command],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=environment | {"HF_HUB_OFFLINE": "1"},
-            )
-        program = Program(popen, port, log)
-        self.callback(program.kill)
-        return program
+    def run(self, name: str, port: int, command: Sequence[object]) -> Program:
+        """In the caller's directory, since flags may name files in it."""
+        variables = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        return self.launch(Program, name, port, command, env=variables | {"HF_HUB_OFFLINE": "1"})

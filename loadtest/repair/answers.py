@@ -18,6 +18,7 @@ from pathlib import Path
 import click
 
 from loadtest.llama.cluster import Cluster
+from loadtest.processes import DIRECT
 from loadtest.repair.cases import Case, Messages, cases
 from router.repair.repairer import Repairer, Request
 from router.repair.settings import RepairSettings
@@ -27,7 +28,6 @@ VERDICTS = ("new", "old", "unclear")
 
 _REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _PATH = "/v1/chat/completions"
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def _body(messages: Messages) -> bytes:
@@ -53,7 +53,7 @@ def _answers(url: str, most: int | None) -> Iterator[dict[str, str]]:
             request = urllib.request.Request(
                 url + _PATH, body, {"content-type": "application/json"}
             )
-            with _DIRECT.open(request, timeout=1800) as reply:
+            with DIRECT.open(request, timeout=1800) as reply:
                 answer = json.load(reply)["choices"][0]["message"]["content"] or ""
             verdict = case.verdict(answer)
             yield {"group": case.group, "way": way, "verdict": verdict, "answer": answer}

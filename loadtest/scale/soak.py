@@ -86,11 +86,11 @@ def _simulated_nodes(programs: Programs) -> tuple[list[str], str]:
     pool_port, *ports = free_ports(1 + _NODES)
     folder = programs.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     command = [*KVHOME, "pool", "--port", pool_port, "--dir", folder, "--budget", "8MiB"]
-    pool = programs.start("pool", pool_port, command).wait_for().address
+    pool = programs.run("pool", pool_port, command).wait_for().address
     command = [sys.executable, "-m", "loadtest.simulated", "--nodes", 1, "--pool", pool]
     command += ["--model", MODEL]
     command += ["--block-tokens", 1024, "--prefill-tokens-per-s", 2e5, "--decode-tokens-per-s", 200]
-    nodes = [programs.start("node", port, [*command, "--port", port]) for port in ports]
+    nodes = [programs.run("node", port, [*command, "--port", port]) for port in ports]
     return [node.wait_for().url for node in nodes], pool
 
 

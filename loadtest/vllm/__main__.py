@@ -39,7 +39,7 @@ def main(
         from loadtest.vllm import trials as run
     except ImportError as error:
         raise click.ClickException(f"{error}; run: pip install '.[bench]'") from None
-    from loadtest.vllm.cluster import MODEL, Cluster, Failed
+    from loadtest.vllm.cluster import MODEL, Cluster
 
     if not shutil.which(python):
         raise click.ClickException(f"{python} is not a program")
@@ -55,7 +55,7 @@ def main(
                         found = run.cut(cluster, tokens)
                     else:
                         found = run.saving(cluster, sessions)
-            except (Failed, OSError) as error:
+            except (RuntimeError, OSError) as error:
                 raise click.ClickException(f"{trial}: {error}") from None
             finally:
                 if logs:

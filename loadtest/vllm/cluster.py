@@ -5,8 +5,6 @@ import json
 import os
 import shlex
 import signal
-import socket
-import subprocess
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
@@ -16,13 +14,12 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 
-from loadtest.processes import KVHOME, Process, free_port
+from loadtest.processes import DIRECT, Process, Processes, free_port
 from router import engines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WAIT_S = 600
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Some builds' `vllm` command does not start, since their package has another name.
 _SERVE = ["-m", "vllm.entrypoints.launchers.api_server.entry"]
 _FLAGS = shlex.split(
@@ -37,7 +34,7 @@ _ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 _NO_COMPILING = {"TORCHDYNAMO_DISABLE": "1"}
 
 
-class Failed(Exception):
+class Failed(RuntimeError):
     """A program did not start, or did not do what it was asked."""
 
 
@@ -51,7 +48,7 @@ class Reply(NamedTuple):
 
 
 def get(url: str) -> str:
-    with _DIRECT.open(url, timeout=WAIT_S) as reply:
+    with DIRECT.open(url, timeout=WAIT_S) as reply:
         return str(reply.read().decode())
 
 
@@ -63,7 +60,7 @@ def chat(url: str, messages: Sequence[Mapping[str, str]], session: str, **fields
         url + "/v1/chat/completions", json.dumps(body).encode(), headers
     )
     text, first_token_s, usage, began = "", 0.0, None, time.perf_counter()
-    with _DIRECT.open(request, timeout=WAIT_S) as reply:
+    with DIRECT.open(request, timeout=WAIT_S) as reply:
         for line in reply:
             event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
             usage = event.get("usage") or usage
@@ -79,50 +76,34 @@ def chat(url: str, messages: Sequence[Mapping[str, str]], session: str, **fields
 
 
 @dataclass
-class Program(Process):
+class Engine(Process):
     """The leader of a process group, since vLLM's engine and workers are its children."""
 
     killed: bool = False
 
-    def processes(self) -> list[psutil.Process]:
-        leader = psutil.Process(self.popen.pid)
-        return [leader, *leader.children(recursive=True)]
-
-    def kill(self) -> None:
-        if not self.killed:
-            self.killed = True
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.popen.pid, signal.SIGKILL)
-            self.popen.wait()
-
-    def ready(self, url: str | None = None) -> Self:
-        """Waits until the URL answers, or without one until the port is open."""
-        give_up = time.monotonic() + WAIT_S
-        while self.popen.poll() is None and time.monotonic() < give_up:
-            with contextlib.suppress(OSError):
-                get(url) if url else socket.create_connection(("127.0.0.1", self.port)).close()
-                return self
-            time.sleep(0.2)
-        errors = [line for line in self.log.read_text().splitlines() if "Error" in line]
-        ours = [line for line in errors if "PoolError" in line]
-        raise Failed(f"{self.log.stem} did not start: {(ours or errors or ['no error'])[-1]}")
-
-
-class Engine(Program):
     def kill(self) -> None:
         """With its files of shared memory, which vLLM leaves behind."""
-        files: set[str] = set()
-        if self.popen.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for process in self.processes():
-                    files.update(mapped.path for mapped in process.memory_maps())
-        super().kill()
+        if self.killed:
+            return
+        self.killed, files = True, set[str]()
+        with contextlib.suppress(psutil.Error):
+            for process in self.tree() if self.popen.poll() is None else ():
+                files.update(mapped.path for mapped in process.memory_maps())
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
         for file in files:
             if file.startswith(("/dev/shm/vllm_", "/dev/shm/psm_")):
                 Path(file).unlink(missing_ok=True)
 
     def healthy(self) -> Self:
-        return self.ready().ready(self.url + "/health")
+        try:
+            return self.wait_for(self.url + "/health", WAIT_S)
+        except RuntimeError:  # The end of vLLM's log is only the way out of its other processes.
+            errors = [line for line in self.log.read_text().splitlines() if "Error" in line]
+            ours = [line for line in errors if "PoolError" in line]
+            reason = (ours or errors or ["no error"])[-1]
+            raise Failed(f"{self.log.stem} did not start: {reason}") from None
 
     def metric(self, name: str, **labels: str) -> float:
         found = engines.samples(get(self.url + "/metrics"), name)
@@ -139,45 +120,22 @@ class Engine(Program):
         raise Failed(f"{self.address} does not finish its saves")
 
 
-class Cluster(contextlib.ExitStack):
-    """Kills all that it started when the `with` block ends."""
-
+class Cluster(Processes):
     def __init__(self, directory: Path, python: str, model: str = MODEL) -> None:
         """`python` is that of an environment with vLLM and kvhome."""
-        super().__init__()
-        self.directory, self._python, self._model = directory, python, model
-
-    def _start(
-        self, name: str, command: Sequence[object], port: int = 0, **variables: str
-    ) -> tuple[subprocess.Popen[bytes], int, Path]:
-        port = port or free_port()
-        log = self.directory / f"{name}-{port}.log"
-        with log.open("ab") as file:
-            popen = subprocess.Popen(
-                [*map(str, command), "--port", str(port)],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=_ONE_THREAD | _NO_COMPILING | os.environ | _QUIET | variables,
-                start_new_session=True,
-            )
-        return popen, port, log
-
-    def pool(self, port: int = 0) -> Program:
-        command = [*KVHOME, "pool", "--dir", self.directory / "pool"]
-        pool = Program(*self._start("pool", command, port))
-        self.callback(pool.kill)
-        return pool.ready()
+        super().__init__(directory)
+        self._python, self._model = python, model
 
     def engine(
         self,
-        pool: Program | None,
+        pool: Process | None,
         *flags: str,
         module: str = "kvpool.vllm.connector",
         **variables: str,
     ) -> Engine:
         """Does not wait for it. Without a pool, it runs without the adapter."""
-        command = [self._python, *_SERVE, "--model", self._model, *_FLAGS, *flags]
+        port = free_port()
+        command = [self._python, *_SERVE, "--model", self._model, "--port", port, *_FLAGS, *flags]
         if pool:
             config = {
                 "kv_connector": "KvhomeConnector",
@@ -187,15 +145,5 @@ class Cluster(contextlib.ExitStack):
             }
             command += ["--kv-transfer-config", json.dumps(config)]
             variables["KVHOME_POOL"] = pool.address
-        engine = Engine(*self._start("vllm", command, 0, **variables))
-        self.callback(engine.kill)
-        return engine
-
-    def gateway(self, nodes: Sequence[Engine], pool: Program) -> tuple[str, str]:
-        """The URLs of its data port and its admin port."""
-        admin_port = free_port()
-        command = [*KVHOME, "serve", "--pool", pool.address, "--admin-port", str(admin_port)]
-        command += [word for node in nodes for word in ("--node", node.url)]
-        gateway = Program(*self._start("gateway", command))
-        self.callback(gateway.kill)
-        return gateway.ready().url, f"http://127.0.0.1:{admin_port}"
+        variables = _ONE_THREAD | _NO_COMPILING | os.environ | _QUIET | variables
+        return self.launch(Engine, "vllm", port, command, env=variables, start_new_session=True)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import psutil
 
 from kvpool.adapter import names
-from loadtest.processes import KVHOME
-from loadtest.vllm.cluster import WAIT_S, Cluster, Engine, Failed, Program, Reply, chat, get
+from loadtest.processes import KVHOME, Process
+from loadtest.vllm.cluster import WAIT_S, Cluster, Engine, Failed, Reply, chat, get
 
 _NOUNS = ["mill", "river", "bridge", "barge", "market", "farm", "orchard", "forge", "harbour"]
 _TOKENS_PER_NOTE = 8.4
@@ -47,7 +47,7 @@ def move(cluster: Cluster, tokens: int, sessions: int) -> list[Finding]:
     pool = cluster.pool()
     starting = [cluster.engine(pool), cluster.engine(pool), cluster.engine(None)]
     home, other, plain = (node.healthy() for node in starting)
-    gateway, admin = cluster.gateway([home, other], pool)
+    gateway, admin = cluster.serve([home.url, other.url], pool.address)
     for node in starting:
         chat(node.url, notes(300, node.port), "warm")
     _operate(admin, "drain", other.url)
@@ -119,7 +119,7 @@ def cut(cluster: Cluster, tokens: int) -> list[Finding]:
             pool.kill()
             reply = asking.result()
         reader.saved()
-        pool = cluster.pool(pool.port)
+        pool = cluster.pool(port=pool.port)
         time.sleep(1)  # For the adapters to reconnect.
         if reader.metric(names.FAILURES, reason="short_load") > short:
             break
@@ -154,20 +154,20 @@ def saving(cluster: Cluster, sessions: int) -> list[Finding]:
     plain, saver = (node.healthy() for node in [cluster.engine(None), cluster.engine(pool)])
     pairs: list[dict[int, Reply]] = []
     cpu_s = {plain.port: 0.0, saver.port: 0.0}
-    pool_s = -_cpu_s(pool)
+    pool_s = -pool.cpu_s()
     for n in range(sessions):
         messages: Messages = []
         for turn in range(6):
             messages = [*messages, *notes(370, f"{n}.{turn}")]
             pair = {}
             for node in (plain, saver) if (n + turn) % 2 else (saver, plain):
-                before = _cpu_s(node)
+                before = node.cpu_s()
                 pair[node.port] = chat(node.url, messages, "saving", ignore_eos=True)
                 _rest(node, node is saver)
-                cpu_s[node.port] += (_cpu_s(node) - before) * bool(n or turn)
+                cpu_s[node.port] += (node.cpu_s() - before) * bool(n or turn)
             messages.append({"role": "assistant", "content": pair[plain.port].text})
             pairs.append(pair)
-    pool_s += _cpu_s(pool)
+    pool_s += pool.cpu_s()
     ratios = [pair[saver.port].whole_s / pair[plain.port].whole_s for pair in pairs[1:]]
     low, ratio, high = statistics.quantiles(ratios)
     cpu = cpu_s[saver.port] / cpu_s[plain.port]
@@ -204,9 +204,5 @@ def _booked_from_pool(admin: str) -> int:
     return int(json.loads(get(admin + "/api/ledger"))["tokens"]["pool"])
 
 
-def _bytes_read(program: Program) -> int:
+def _bytes_read(program: Process) -> int:
     return int(psutil.Process(program.popen.pid).io_counters().read_chars)
-
-
-def _cpu_s(program: Program) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in program.processes())

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import secrets
-import sys
 import time
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from kvpool.adapter.link import Link
 from kvpool.adapter.options import Options
 from kvpool.types import Namespace
-from loadtest.vllm.cluster import Cluster
+from loadtest.processes import Processes
 
 
 def until(condition, timeout_s=20):
@@ -27,8 +26,8 @@ def engine_python(variable):
 
 @pytest.fixture(scope="package")
 def pool(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("pool"), sys.executable) as cluster:
-        yield cluster.pool()
+    with Processes(tmp_path_factory.mktemp("pool")) as processes:
+        yield processes.pool()
 
 
 @pytest.fixture

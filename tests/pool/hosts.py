@@ -70,7 +70,7 @@ async def run(directory, llama_server, valkey_server, weed, stack):
     pools = await everywhere(lambda host: host.pool(*flags), machines[:2])
     target = ",".join(pool.address for pool in pools)
     nodes = await everywhere(lambda host: host.node(model, target), machines[2:])
-    url, admin = stack.enter_context(Cluster(directory)).gateway(nodes, target)
+    url, admin = stack.enter_context(Cluster(directory)).serve([n.url for n in nodes], target)
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http:
         chats = [Chat(http, headers={"x-session-id": f"s{n}"}) for n in range(SESSIONS)]

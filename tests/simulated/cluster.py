@@ -1,6 +1,5 @@
 """The real gateway in front of simulated nodes."""
 
-import asyncio
 import contextlib
 from typing import NamedTuple
 
@@ -37,9 +36,3 @@ async def cluster(count=4, profile=None, **settings):
         settings = Settings(nodes=specs, port=0, admin_port=0, health=health, **settings)
         gateway = await stack.enter_async_context(Gateway(settings))
         yield Cluster(gateway, nodes, await stack.enter_async_context(aiohttp.ClientSession()))
-
-
-async def until(condition, seconds=60):
-    async with asyncio.timeout(seconds):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.02)

@@ -14,7 +14,8 @@ from loadtest.traffic.player import play, send
 from loadtest.traffic.score import Score
 from loadtest.traffic.wire import DIALECTS
 from router.weights import Weights
-from tests.simulated.cluster import cluster, until
+from tests.gateway.rig import until
+from tests.simulated.cluster import cluster
 
 
 class Agents:
