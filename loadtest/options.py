@@ -17,15 +17,21 @@ peers_option = click.option(
 )
 
 
-class Positive(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """`click.FloatRange` lets `nan` and `inf` through."""
+class Number(click.FloatRange):
+    """Click's own range lets `nan` through, and `inf` where it has no end."""
 
     name = "number"
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        number: float = click.FLOAT.convert(value, param, ctx)
-        if not 0 < number < math.inf:
-            self.fail(f"{value} is not a number above 0", param, ctx)
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
         return number
+
+    def _describe_range(self) -> str:
+        if self.max is None:
+            return f"above {self.min:g}" if self.min_open else f"{self.min:g} or more"
+        return f"{'above ' * self.min_open}{self.min:g} to {self.max:g}"
+
+
+POSITIVE = Number(0, min_open=True)

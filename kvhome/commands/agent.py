@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from loadtest.options import Number
+
 
 @click.command(
     context_settings={"show_default": True},
@@ -54,7 +56,7 @@ import click
     "--save-delay",
     "save_delay_s",
     metavar="SECONDS",
-    type=click.FloatRange(0, 3600),
+    type=Number(0, 3600),
     default=0.2,
     envvar="KVHOME_SAVE_DELAY",
     help="How long a slot is idle before it is saved.",
@@ -63,7 +65,7 @@ import click
     "--load-deadline",
     "load_deadline_s",
     metavar="SECONDS",
-    type=click.FloatRange(0, 600, min_open=True),
+    type=Number(0, 600, min_open=True),
     default=30.0,
     envvar="KVHOME_LOAD_DEADLINE",
     help="The longest that a turn waits for bytes from the pool.",

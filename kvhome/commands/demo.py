@@ -6,17 +6,17 @@ from typing import Any
 
 import click
 
-from loadtest.options import Positive
+from loadtest.options import POSITIVE
 
 _SETTING_OF = {"repair": "repair.rules", "allow_unauthenticated": "access.allow_unauthenticated"}
 
 
 @click.command(epilog="Example: kvhome demo --seconds 20 --admin-port 8001")
-@click.option("--seconds", type=Positive(), help="End after this long.  [default: at Ctrl-C]")
+@click.option("--seconds", type=POSITIVE, help="End after this long.  [default: at Ctrl-C]")
 @click.option(
     "--drain-after",
     "drain_after_s",
-    type=Positive(),
+    type=POSITIVE,
     help="Seconds to the first drain; one follows every 30.  [default: midway, 15 at most]",
 )
 @click.option("--port", type=int, default=0, help="The data port.  [default: a free one]")

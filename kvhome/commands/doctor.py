@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kvhome.admin_client import AdminClient
+from loadtest.options import Number
 
 if TYPE_CHECKING:
     from router.doctor import Diagnosis, Doctor
@@ -22,7 +23,7 @@ _COLOURS = {"ok": "green", "missing": "red", "off": "yellow", "unknown": "yellow
 @click.option(
     "--timeout",
     "timeout_s",
-    type=click.FloatRange(0, 3600, min_open=True),
+    type=Number(0, 3600, min_open=True),
     default=120,
     show_default=True,
     help="Seconds to wait for each answer.",

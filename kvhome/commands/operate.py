@@ -8,6 +8,7 @@ from urllib.parse import quote
 import click
 
 from kvhome.admin_client import AdminClient, admin_options
+from loadtest.options import Number
 
 _POLL_S = 0.1
 
@@ -38,7 +39,7 @@ def status(admin: AdminClient, as_json: bool) -> None:
 @click.option(
     "--timeout",
     "timeout_s",
-    type=click.FloatRange(0),
+    type=Number(0),
     default=900,
     show_default=True,
     help="Seconds to wait before failing. The node stays draining.",

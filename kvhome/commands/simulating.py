@@ -1,7 +1,6 @@
 """The options and steps that `kvhome replay` and `kvhome tune` share."""
 
 import importlib.util
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
+
+from loadtest.options import Number
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -19,19 +20,6 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PICTURES = (".png", ".svg", ".pdf")
-
-
-class Number(click.FloatRange):
-    """Click's own range lets `nan` through."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-    def _describe_range(self) -> str:
-        return f"{self.min:g} to {self.max:g}"
 
 
 def _option(*names: str, **details: Any) -> Callable[[F], F]:

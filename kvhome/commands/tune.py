@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kvhome.commands import simulating
+from loadtest.options import Number
 
 if TYPE_CHECKING:
     from loadtest.tune import Judgement, Search
@@ -30,11 +31,11 @@ _VERDICTS = {
     show_default=True,
     help="What to lower: returning turns' first-token time, or recomputed tokens.",
 )
-@click.option("--min-retention", type=simulating.Number(0, 1), default=0.0, help="Such as 0.96.")
+@click.option("--min-retention", type=Number(0, 1), default=0.0, help="Such as 0.96.")
 @click.option("--trials", type=click.IntRange(1), default=60, show_default=True, help="At most.")
 @click.option(
     "--seconds",
-    type=simulating.Number(0.001, 1e9),
+    type=Number(0.001, 1e9),
     default=200.0,
     show_default=True,
     help="Begin no trial after this long.",

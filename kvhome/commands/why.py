@@ -3,13 +3,14 @@
 import contextlib
 import io
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from loadtest.options import Number
 
 if TYPE_CHECKING:
     from router.why.examiner import Examiner
@@ -39,12 +40,6 @@ def _causes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) 
     return words
 
 
-def _number(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and math.isnan(value):
-        raise click.BadParameter("it is not a number")
-    return value
-
-
 @click.command(epilog="Example: kvhome why requests.jsonl.gz --max-breaks 0 --allow compaction")
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object per request.")
@@ -60,8 +55,7 @@ def _number(ctx: click.Context, param: click.Parameter, value: float | None) -> 
 @click.option("--max-lost-tokens", type=click.IntRange(0), help="Exit with 3 if more are lost.")
 @click.option(
     "--max-lost-percent",
-    type=click.FloatRange(0, 100),
-    callback=_number,
+    type=Number(0, 100),
     help="Exit with 3 if more of all prompt tokens are lost.",
 )
 @click.option(
@@ -73,10 +67,9 @@ def _number(ctx: click.Context, param: click.Parameter, value: float | None) -> 
 )
 @click.option(
     "--bytes-per-token",
-    type=click.FloatRange(0.5, 8),
+    type=Number(0.5, 8),
     default=4.0,
     show_default=True,
-    callback=_number,
     help="Tokens are estimated from sizes.",
 )
 @click.option(

@@ -14,7 +14,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from loadtest.options import HELP, Positive
+from loadtest.options import HELP, POSITIVE
 
 if TYPE_CHECKING:
     from loadtest.scale.bench import Finding
@@ -32,7 +32,7 @@ _SPARE_FILES = 2000
 @click.option("--streams", type=click.IntRange(1, 25_000), default=5000, help="To hold open.")
 @click.option("--sessions", type=click.IntRange(1), default=100_000, help="To remember.")
 @click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
-@click.option("--soak-minutes", type=Positive(), default=10, help="The soak's length.")
+@click.option("--soak-minutes", type=POSITIVE, default=10, help="The soak's length.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("flags", nargs=-1)
 def main(names: tuple[str, ...], as_json: bool, **sizes: Any) -> None:

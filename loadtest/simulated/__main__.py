@@ -9,10 +9,9 @@ import click
 import uvloop
 
 from kvpool.errors import PoolError
-from loadtest.options import HELP, Positive
+from loadtest.options import HELP, POSITIVE
 from loadtest.simulated import Profile, SimulatedNode
 
-_RATE = Positive()
 _COUNT = click.IntRange(1)
 
 
@@ -29,13 +28,13 @@ _COUNT = click.IntRange(1)
 )
 @click.option("--pool", metavar="HOST:PORT", help="The pool to save to and load from.")
 @click.option("--pool-token", envvar="KVHOME_POOL_TOKEN", help="The pool's token.")
-@click.option("--seconds", type=_RATE, help="Stop after this long.")
+@click.option("--seconds", type=POSITIVE, help="Stop after this long.")
 @click.option("--model", default="simulated", help="The model's name.")
 @click.option("--capacity-tokens", type=_COUNT, default=600_000, help="Each one's KV cache.")
 @click.option("--block-tokens", type=_COUNT, default=64, help="The size of a cached block.")
-@click.option("--prefill-tokens-per-s", type=_RATE, default=24_000, help="Per node.")
-@click.option("--load-tokens-per-s", type=_RATE, default=270_000, help="From the pool.")
-@click.option("--decode-tokens-per-s", type=_RATE, default=60, help="Per request.")
+@click.option("--prefill-tokens-per-s", type=POSITIVE, default=24_000, help="Per node.")
+@click.option("--load-tokens-per-s", type=POSITIVE, default=270_000, help="From the pool.")
+@click.option("--decode-tokens-per-s", type=POSITIVE, default=60, help="Per request.")
 def simulate(
     nodes: int,
     port: int,

@@ -90,3 +90,12 @@ def test_every_page_command_and_session_header_is_listed():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example(name):
     assert "Example" in kvhome.get_command(None, name).epilog
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_numbers_must_be_finite(name, value):
+    for option in kvhome.get_command(None, name).params:
+        if isinstance(option.type, click.types.FloatParamType):
+            with pytest.raises(click.BadParameter, match=value):
+                option.type.convert(value, option, None)
