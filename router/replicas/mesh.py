@@ -72,9 +72,8 @@ class Mesh:
             await asyncio.sleep(_RECONNECT_S)
 
     async def _brief(self, writer: asyncio.StreamWriter) -> None:
-        _write(writer, _frame(self._peers.heartbeat(full=True)))
-        for state in self._peers.threads():
-            _write(writer, _frame(state))
+        for message in self._peers.briefing():
+            _write(writer, _frame(message))
             await writer.drain()
 
 

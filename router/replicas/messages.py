@@ -85,6 +85,10 @@ class Edited(Struct, tag="edited"):
     edits: list[NodeEdit]
 
 
+class Briefed(Struct, tag="briefed"):
+    """Ends what a main process tells a worker that has just started."""
+
+
 class NodeLoad(Struct, array_like=True, gc=False):
     running: int
     queued_s: float
@@ -109,5 +113,13 @@ class Heartbeat(Struct, tag="heartbeat"):
 
 
 Message = (
-    ThreadState | ResponseState | Released | Preloaded | Edited | Heartbeat | TurnRecord | Incident
+    ThreadState
+    | ResponseState
+    | Released
+    | Preloaded
+    | Edited
+    | Briefed
+    | Heartbeat
+    | TurnRecord
+    | Incident
 )

@@ -70,7 +70,7 @@ class Peers:
         self.links: list[Link] = []
         self.replica = replica
         self.briefed = asyncio.Event()
-        """Set once a worker has heard from its main process which nodes there are."""
+        """Set once a worker has heard from its main process which nodes and sessions there are."""
         self._worker = worker
         self._dispatcher = dispatcher
         self._clock: Callable[[], float] = dispatcher.clock
@@ -87,11 +87,15 @@ class Peers:
     def share_thread(self, thread: Thread) -> None:
         self.share(ThreadState.of(thread, time.time_ns()))
 
-    def threads(self) -> Iterator[ThreadState]:
+    def briefing(self) -> Iterator[Message]:
         """All that a worker which has just started should know."""
+        yield self.heartbeat(full=True)
         for session in self._dispatcher.directory.sessions:
             for thread in list(session.threads):
                 yield ThreadState.of(thread, 0)
+        for key, response in list(self._dispatcher.directory.responses.entries.items()):
+            yield messages.ResponseState(key, response)
+        yield messages.Briefed()
 
     def ledgers(self) -> list[Ledger]:
         """Of the other replicas that are alive."""
@@ -126,6 +130,8 @@ class Peers:
                     node.residency.store(message.thread, message.tokens, self._clock())
             case messages.Edited():
                 self._fleet.apply(message.edits)
+            case messages.Briefed() if link.private:
+                self.briefed.set()
             case Heartbeat() if link.private or message.replica != self.replica:
                 self._heard(message)
 
@@ -159,8 +165,6 @@ class Peers:
         if beat.nodes is not None:
             self._fleet.hear(beat.replica, beat.nodes, beat.leaving)
             self._fleet.apply(beat.edits)
-            if beat.replica == self.replica:
-                self.briefed.set()
             peer.ledger = beat.ledger if beat.replica != self.replica else None
             peer.accounts = beat.accounts
         if not self._worker and beat.replica == self.replica:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import operator
 import random
 
 import pytest
@@ -14,7 +15,7 @@ from tests.gateway.programs import KVHOME, Daemon, Valkey
 from tests.gateway.rig import text, turn, until
 
 SYSTEM = text("system", 4000)
-FAULTS = 14
+FAULTS, USERS = 14, 12
 
 
 async def disturb(rng, victim):
@@ -39,6 +40,7 @@ async def test_no_request_fails_that_had_not_begun(rig, tmp_path, seed):
     flags = {"redis": valkey.url, "pool": address, "health__interval_s": 0.1}
     replicas = [await rig.cluster(nodes, health__timeout_s=0.5, **flags) for _ in range(2)]
     finished, reported, broken = asyncio.Event(), [], []
+    turns = [0] * USERS
 
     async def user(index):
         own, number = random.Random(index), 0
@@ -57,16 +59,17 @@ async def test_no_request_fails_that_had_not_begun(rig, tmp_path, seed):
             else:
                 assert b'"content"' in reply.body
                 broken.append(json.loads(reply.body.split(b"data:")[-1])["error"]["code"])
-            number += 1
+            number = turns[index] = number + 1
             await asyncio.sleep(own.uniform(0, 0.1))
 
     async def chaos(victims, count):
         for index in range(count):
             await disturb(rng, victims[index % len(victims)])
-            await asyncio.sleep(0.2)
+            # However slow the machine, no request meets more faults than it has attempts.
+            await until(lambda then=turns[:]: all(map(operator.gt, turns, then)), 60)
 
     async with asyncio.TaskGroup() as group:
-        for index in range(12):
+        for index in range(USERS):
             group.create_task(user(index))
         with contextlib.ExitStack() as stack:
             stack.callback(finished.set)

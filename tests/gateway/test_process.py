@@ -106,6 +106,33 @@ async def test_workers_share_sessions_and_one_set_of_books(rig, serve):
     await until(lambda: not any(w.is_running() and w.status() != "zombie" for w in workers))
 
 
+async def test_restarted_workers_serve_only_once_they_know_all_that_the_others_did(rig, serve):
+    nodes = await rig.nodes(3, SimulatedNode, profile=Profile(model="m"))
+    flags = ["--workers", 2, "--set", "weights.stickiness_s=60", "--set", "access.keys=acme=key"]
+    gateway = await serve(*node_flags(nodes), *flags, fresh_connections=True)
+    key, count = {"authorization": "Bearer key"}, 1000
+    for first in range(0, count, 50):
+        names = [f"s{index}" for index in range(first, first + 50)]
+        await asyncio.gather(*(gateway.send(turn(0, 0), session=s, headers=key) for s in names))
+    body = {"model": "m", "input": "Hello"}
+    stored = await gateway.send(body, path="/v1/responses", headers=key)
+    await until(lambda: _has_turns(gateway, count + 1))
+
+    for worker in psutil.Process(gateway.process.pid).children():
+        worker.kill()
+    await until(lambda: len(gateway.logged("started again")) == 2)
+    body["previous_response_id"] = stored.json["id"]
+    newest, following = await asyncio.gather(
+        gateway.send(turn(0, 1), session=names[-1], headers=key),
+        gateway.send(body, path="/v1/responses", headers=key),
+    )
+    assert (newest.route, following.status, following.node) == ("home", 200, stored.node)
+
+
+async def _has_turns(gateway, count):
+    return (await gateway.ledger())["turns"] == count
+
+
 async def test_logs_are_json_with_a_request_id_and_no_secrets(rig, serve):
     (node,) = await rig.nodes(1)
     gateway = await serve(*node_flags([node]), "--log-level", "DEBUG")
