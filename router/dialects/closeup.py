@@ -24,15 +24,17 @@ _MOST_NEW_BLOCKS = 4
 class RawMessages:
     """Answers `router.core.verdict.Closeup`."""
 
-    __slots__ = ("_raws",)
+    __slots__ = ("_count", "_raws")
 
-    def __init__(self, raws: list[Raw]) -> None:
+    def __init__(self, raws: list[Raw], count: int) -> None:
+        """`raws` are the newest of the request's `count` messages."""
         self._raws = raws
+        self._count = count
 
     def _message(self, index: int) -> dict[str, Any]:
         try:
             return parts.normal_message(parts.decode(self._raws[index]))
-        except (ValueError, RecursionError):
+        except (ValueError, IndexError, RecursionError):
             return {}
 
     def ends_in_instruction(self) -> bool:
@@ -49,7 +51,7 @@ class RawMessages:
         return len(sections) == _INSTRUCTION_SECTIONS and bool(gists.untagged(text))
 
     def grew_from(self, index: int, digest: int) -> bool:
-        message = self._message(index)
+        message = self._message(index - self._count)
         blocks = message.get("content")
         if not isinstance(blocks, list):
             return False

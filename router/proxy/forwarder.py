@@ -7,6 +7,7 @@ from router.core.dispatcher import Turn
 from router.core.lru import Lru
 from router.dialects import BY_PATH
 from router.dialects.identity import SESSION_HEADERS, read_prompt
+from router.dialects.skim import Skimmer
 from router.errors import Refusal
 from router.proxy import routes
 from router.proxy.call import Call
@@ -21,6 +22,7 @@ class Forwarder:
         self.tenants_by_scope: Lru[int, str] = Lru(10_000)
         """Under isolation, a drain needs a session's salt to have it loaded elsewhere."""
         self._gate = gate
+        self._skimmer = Skimmer()
 
     async def forward(self, call: Call) -> None:
         services, gate, dispatcher = self.services, self._gate, self.services.dispatcher
@@ -29,7 +31,9 @@ class Forwarder:
         names = (*named, *SESSION_HEADERS) if named else SESSION_HEADERS
         about_responses = not is_turn and call.path.startswith("/v1/responses/")
         reader = BY_PATH["/v1/responses"] if about_responses else call.dialect
-        prompt, fields = read_prompt(reader, call.plain, call.request.headers, call.tenant, names)
+        skimmer = None if services.repairs.repairer.on else self._skimmer  # Repair reads it all.
+        headers = call.request.headers
+        prompt, fields = read_prompt(reader, call.plain, headers, call.tenant, names, skimmer)
         if fields is None and call.tenant and call.data and reader.stores_responses:
             message = "The body can't be read as JSON, so the response that it names is unknown."
             raise Refusal(400, "unreadable_body", message)

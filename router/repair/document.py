@@ -76,6 +76,8 @@ def read(layout: Layout, body: Any, outline: Outline) -> Document | None:
     messages = getattr(body, layout.messages)
     if not isinstance(messages, list) or not outline.messages:
         return None
+    if len(messages) != outline.offset + outline.count:  # Skimmed just before repair was turned on.
+        return None
     field = getattr(body, layout.system) if layout.system else ABSENT
     system = System(field, messages[: outline.offset])
     return Document(body.tools, system, messages[outline.offset :], outline)

@@ -9,6 +9,7 @@ from kvhome.commands.why import why
 from router.core.directory import Directory
 from router.dialects import BY_PATH
 from router.dialects.identity import read_prompt
+from router.dialects.skim import Skimmer
 from tests.diagnosis.agent import Sent
 from tests.needs import shared
 
@@ -16,10 +17,11 @@ from tests.needs import shared
 class Judge:
     def __init__(self):
         self.directory = Directory(10_000, 1 << 26)
+        self.skimmer = Skimmer()
 
     def __call__(self, path, headers, body, *_, tenant=""):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        prompt, _ = read_prompt(BY_PATH[path], body, headers, tenant)
+        prompt, _ = read_prompt(BY_PATH[path], body, headers, tenant, skimmer=self.skimmer)
         self.thread = self.directory.identify(prompt, None)
         assert self.directory.faults == 0
         return prompt.verdict
