@@ -11,8 +11,9 @@ HELP = {"show_default": True, "help_option_names": ["-h", "--help"]}
 peers_option = click.option(
     "--peers",
     type=click.Path(file_okay=False, path_type=Path),
-    default=Path.home() / ".cache" / "kvhome" / "peers",
-    show_default="~/.cache/kvhome/peers",
+    default="~/.cache/kvhome/peers",
+    show_default=True,
+    callback=lambda context, option, path: path.expanduser(),
     help="The peers' virtual environment. It is made if they are not in it.",
 )
 

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,9 @@ settings.load_profile("seeded")
 # The developer's own settings must not reach the programs under test.
 for name in [name for name in os.environ if name.startswith(("KVHOME_", "OTEL_"))]:
     del os.environ[name]
+
+# A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -31,7 +31,7 @@ from grpc_health.v1 import health_pb2 as pb, health_pb2_grpc as rpc
 
 check = rpc.HealthStub(grpc.insecure_channel("127.0.0.1:" + sys.argv[1])).Check
 for service in sys.argv[2:]:
-    while check(pb.HealthCheckRequest(service=service), wait_for_ready=True).status != 1:
+    while check(pb.HealthCheckRequest(service=service), 10, wait_for_ready=True).status != 1:
         time.sleep(0.1)
 """
 
@@ -166,4 +166,7 @@ class Kubelet:
 
 
 async def _ended(process):
-    return await asyncio.to_thread(process.wait)
+    """Polls, because a thread that waits would keep a failed test from ending."""
+    while process.poll() is None:
+        await asyncio.sleep(0.05)
+    return process.returncode

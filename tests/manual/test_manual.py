@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 
 import click
@@ -90,6 +92,15 @@ def test_every_page_command_and_session_header_is_listed():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_has_an_example(name):
     assert "Example" in kvhome.get_command(None, name).epilog
+
+
+def test_commands_load_for_a_user_with_no_home(monkeypatch):
+    """As in a container that runs under a bare user ID."""
+    monkeypatch.delenv("HOME", raising=False)
+    script = "import pwd; pwd.getpwuid = {}.__getitem__; from kvhome.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(name in done.stdout for name in COMMANDS)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
