@@ -11,6 +11,7 @@ import aiohttp
 from tests.deploy.containers import Container, image_of, terminate, volume
 from tests.deploy.control_plane import PORT
 from tests.deploy.network import BRIDGE
+from tests.gateway.rig import until
 
 _SIMULATED_VLLM = """#!/usr/bin/env python
 import asyncio, os, sys
@@ -167,6 +168,5 @@ class Kubelet:
 
 async def _ended(process):
     """Polls, because a thread that waits would keep a failed test from ending."""
-    while process.poll() is None:
-        await asyncio.sleep(0.05)
+    await until(lambda: process.poll() is not None, 120)
     return process.returncode
