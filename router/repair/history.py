@@ -52,6 +52,14 @@ def reminders(message: Any) -> tuple[str, ...]:
     return tuple(found for text in texts for found in _split(text)[1])
 
 
+def users_words(message: Any) -> str:
+    """Without reminders and tools' results. Empty if the message is not a user's."""
+    if not isinstance(message, dict) or message.get("role") != "user":
+        return ""
+    blocks, _ = _without_reminders(_blocks(message))
+    return "\n".join(block for block in blocks if isinstance(block, str))
+
+
 def edit(first: Json, now: Json) -> set[Rule] | None:
     """The rules that explain how a message became `now`, or None. Both are without markers."""
     if _frame(first) != _frame(now):

@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from router.core.outline import Outline
 from router.repair.document import System
+from router.repair.notes import Note
 from router.repair.settings import Rule
 from router.repair.system import Streak
 
@@ -36,14 +37,15 @@ class Kept:
     reminders: dict[int, tuple[str, ...]] = field(default_factory=dict)
     """Those that the client's own version still has."""
     restored: frozenset[int] = frozenset()
-    notes: dict[int, str] = field(default_factory=dict)
+    notes: dict[int, Note] = field(default_factory=dict)
     replacements: dict[int, Raw] = field(default_factory=dict)
     """Each restored or annotated message, ready to send."""
     rules: frozenset[Rule] = frozenset()
     """Those that have had a part in `shown`."""
 
     def weight(self) -> int:
-        texts = [self.told, *self.notes.values(), *self.streaks]
+        texts = [self.told, *self.streaks]
+        texts += [text for note in self.notes.values() for text in note]
         texts += [streak.line for streak in self.streaks.values()]
         texts += [text for found in self.reminders.values() for text in found]
         # Python may store four bytes a character once a string is not ASCII.

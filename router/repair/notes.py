@@ -5,11 +5,18 @@ in a row or a user message after a tool's, and some drop earlier reasoning at ea
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from router.repair.content import Json, content_key, is_result, is_text
 
 _QUOTED_CHARACTERS = 80
-_GO_ON = "Go on with the user's last request."
+_REQUEST_CHARACTERS = 160
+
+
+class Note(NamedTuple):
+    text: str
+    go_on: str
+    """Follows it in a tool's result, where a model may else answer the note and stop."""
 
 
 def date_changed(line: str) -> str:
@@ -29,15 +36,18 @@ def reminder_withdrawn(text: str) -> str:
     return f'In earlier messages, the reminder that begins "{_opening(text)}" no longer applies.'
 
 
-def note(statements: Iterable[str]) -> str:
-    return "<system-update>\n" + "\n\n".join(dict.fromkeys(statements)) + "\n</system-update>"
+def note(statements: Iterable[str], request: str) -> Note:
+    """`request` is the user's last one. It is quoted whole or not at all: a part may mislead."""
+    text = "<system-update>\n" + "\n\n".join(dict.fromkeys(statements)) + "\n</system-update>"
+    ending = f":\n{request}" if 0 < len(request) <= _REQUEST_CHARACTERS else "."
+    return Note(text, f"Go on with the user's last request{ending}")
 
 
 def _opening(text: str) -> str:
     return " ".join(text.split())[:_QUOTED_CHARACTERS]
 
 
-def attach(holder: Json, text: str, text_type: str) -> bool:
+def attach(holder: Json, note: Note, text_type: str) -> bool:
     """Adds the note to a user's message or a tool's result. False if that can hold none.
 
     It goes before a user's words, because a model tends to answer whatever it read last.
@@ -45,8 +55,7 @@ def attach(holder: Json, text: str, text_type: str) -> bool:
     result = is_result(holder)
     if not (result or holder.get("role") in ("user", "system", "developer")):
         return False
-    if result:
-        text += f"\n{_GO_ON}"
+    text = f"{note.text}\n{note.go_on}" if result else note.text
     key = content_key(holder)
     content = holder.get(key)
     if isinstance(content, str):
@@ -59,7 +68,7 @@ def attach(holder: Json, text: str, text_type: str) -> bool:
         words["text"] = f"{text}\n\n{words['text']}"
     elif is_result(content[-1]):
         # An engine would turn text beside the result into a user message, perhaps before it.
-        return attach(content[-1], text, text_type)
+        return attach(content[-1], note, text_type)
     else:
         content.append({"type": text_type, "text": text})
     return True

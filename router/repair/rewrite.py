@@ -123,6 +123,15 @@ def _has_own_history(kept: Kept) -> bool:
     )
 
 
+def _last_request(client: Document) -> str:
+    for index in reversed(range(len(client.messages))):
+        if kind_at(client.outline.messages, index) in (Kind.USER, Kind.RESULT) and (
+            words := history.users_words(content.decode(client.messages[index]))
+        ):
+            return words
+    return ""
+
+
 class _Turn:
     """One request's comparison with the one before. It changes only its own copy of `Kept`."""
 
@@ -247,16 +256,17 @@ class _Turn:
         """Puts it on the last message that the engine has not seen and the model did not write."""
         if not self.statements:
             return 0
-        text, client = notes.note(self.statements), self.client
+        client = self.client
+        note = notes.note(self.statements, _last_request(client))
         for index in reversed(range(self.before.sent.count, len(client.messages))):
             is_result = kind_at(client.outline.messages, index) == Kind.RESULT
             if is_result and not self.terms.settings.notes_in_results:
                 continue
             message = content.unmarked(content.decode(client.messages[index]))
-            if isinstance(message, dict) and notes.attach(message, text, self.terms.text_type):
-                self.kept.notes[index] = text
+            if isinstance(message, dict) and notes.attach(message, note, self.terms.text_type):
+                self.kept.notes[index] = note
                 self.kept.replacements[index] = content.encode(message)
-                return len(text)
+                return len(note.text) + is_result * len(note.go_on)
         raise _Pass
 
     def _check_bounds(self) -> None:

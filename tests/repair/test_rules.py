@@ -89,6 +89,17 @@ def test_in_a_tool_loop_the_note_ends_the_last_result(talk):
     assert prompt(body)[-1][2].startswith("two\n\n") and TOMORROW in prompt(body)[-1][2]
 
 
+@pytest.mark.parametrize(
+    ("said", "ending"),
+    [(["Fix it.", PLAN], "last request:\nFix it."), (["Fix it. " * 30], "last request.")],
+)
+def test_a_note_in_a_result_repeats_the_users_request_if_it_is_short(talk, said, ending):
+    gateway = Gateway()
+    gateway.send(talk.say(*said).use_tools("one"))
+    talk.system[1] = TOMORROW
+    assert prompt(gateway.send(talk.use_tools("two")).body)[-1][2].endswith(ending)
+
+
 def test_notes_can_be_kept_out_of_results(talk):
     gateway, repaired = after(talk, EDITS["date"], notes_in_results=False)
     assert repaired.rules == ("date",)
