@@ -6,17 +6,20 @@ is parsed once and remembered by the hash of its bytes.
 """
 
 import re
+import secrets
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import msgspec
-from mmh3 import mmh3_x64_128_digest as raw_hash
+from xxhash import xxh3_128_digest as raw_hash
 
 from router.core import gist
 from router.core.outline import Kind, digest, record
 from router.dialects import gists
 
 _REMEMBERED = 65_536
+_SEED = secrets.randbits(64)
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _REPLY_TYPES = ("reasoning", "function_call", "custom_tool_call")
 _ROLES = {
@@ -55,11 +58,11 @@ class Memo:
         self._weight = 0
 
     def one(self, raw: msgspec.Raw) -> Described:
-        key = raw_hash(raw)
+        key = raw_hash(raw, _SEED)
         return self._young.get(key) or self._learn(key, raw)
 
     def many(self, raws: Sequence[msgspec.Raw]) -> list[Described]:
-        found: list[Any] = list(map(self._young.get, map(raw_hash, raws)))
+        found: list[Any] = list(map(self._young.get, map(raw_hash, raws, repeat(_SEED))))
         index = -1
         for _ in range(found.count(None)):
             index = found.index(None, index + 1)
