@@ -80,7 +80,7 @@ class Memo:
 
 def _described(encoded: bytes, kind: Kind, part_gist: int) -> Described:
     size = len(encoded)
-    if size > _MEDIA_SIZE:
+    if size > _MEDIA_SIZE and (b";base64," in encoded or b'"data":"' in encoded):
         size -= sum(m.end() - m.start() - _MEDIA_SIZE for m in _MEDIA.finditer(encoded))
     return record(digest(encoded), size, kind, part_gist), size
 

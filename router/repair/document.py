@@ -26,6 +26,8 @@ LAYOUTS = {
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _elements = msgspec.json.Decoder(list[Raw]).decode
+_HOLE = b"\0"
+"""Holds the messages' place. No JSON has this byte."""
 _LONGEST_GAP = 64
 _NEEDLE = 64
 """A search for all of a long message would first spend its time on tables."""
@@ -99,14 +101,18 @@ def write(layout: Layout, data: bytes, client: Document, repaired: Document) -> 
         # A dialect mends what it can't parse, and its slices are then not the client's bytes.
         own = dict(zip(map(id, old), _elements(fields[layout.messages]), strict=True))
         new = [own.get(id(message), message) for message in new]
-    fields[layout.messages] = new
+    fields[layout.messages] = [Raw(_HOLE)]
     if repaired.tools is not client.tools:
         fields["tools"] = repaired.tools
     if repaired.system.field is not client.system.field:
         fields[layout.system] = repaired.system.field
         if not repaired.system.field:
             del fields[layout.system]
-    return msgspec.json.encode(fields)
+    # One join allocates once, where an encoder would grow its buffer and copy it again and again.
+    pieces: list[bytes | Raw] = [b","] * (2 * len(new) + 1)
+    pieces[0], pieces[-1] = msgspec.json.encode(fields).split(_HOLE)
+    pieces[1::2] = new
+    return b"".join(pieces)
 
 
 def _around(data: bytes, name: str, messages: list[Raw]) -> dict[str, Any] | None:
